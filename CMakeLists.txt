@@ -1,0 +1,38 @@
+cmake_minimum_required(VERSION 3.20...4.0)
+project(jax_ltgemm LANGUAGES CXX)
+
+set(CMAKE_CXX_STANDARD 17)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(nanobind CONFIG REQUIRED)
+
+# Headers come from wheels on the build's Python path, or else from a CUDA toolkit.
+execute_process(
+  COMMAND "${Python_EXECUTABLE}" -c "import sys; print(*filter(None, sys.path), sep=';', end='')"
+  OUTPUT_VARIABLE python_path
+  COMMAND_ERROR_IS_FATAL ANY)
+find_path(XLA_INCLUDE xla/ffi/api/ffi.h REQUIRED NO_DEFAULT_PATH
+  PATHS ${python_path} PATH_SUFFIXES jaxlib/include)
+foreach(header IN ITEMS cublasLt.h cuda.h crt/host_defines.h)
+  string(MAKE_C_IDENTIFIER "INCLUDE_${header}" directory)
+  find_path(${directory} ${header} REQUIRED
+    HINTS ${python_path} ENV CUDA_HOME PATHS /usr/local/cuda
+    PATH_SUFFIXES nvidia/cu13/include include)
+  list(APPEND cuda_includes "${${directory}}")
+endforeach()
+
+nanobind_add_module(_extension NOMINSIZE NB_SUPPRESS_WARNINGS
+  cuda/algorithms.cc
+  cuda/autotune.cc
+  cuda/call.cc
+  cuda/handler.cc
+  cuda/libraries.cc
+  cuda/matmul.cc
+  cuda/module.cc
+  cuda/plans.cc
+  cuda/problem.cc)
+target_include_directories(_extension SYSTEM PRIVATE "${XLA_INCLUDE}" ${cuda_includes})
+target_compile_options(_extension PRIVATE -Wall -Wextra)
+target_link_libraries(_extension PRIVATE ${CMAKE_DL_LIBS})
+install(TARGETS _extension LIBRARY DESTINATION jax_ltgemm)

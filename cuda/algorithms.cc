@@ -1,0 +1,102 @@
+#include "algorithms.h"
+
+namespace ltgemm {
+namespace {
+
+constexpr int kMostCandidates = 16;
+// The ID shared by cuBLASLt's fast kernels for Hopper and later.
+constexpr int32_t kHopperAlgorithm = 66;
+
+template <typename T>
+T Config(const cublasLtMatmulAlgo_t& algorithm, cublasLtMatmulAlgoConfigAttributes_t attribute) {
+  T value;
+  size_t written;
+  Check(Lt().cublasLtMatmulAlgoConfigGetAttribute(&algorithm, attribute, &value, sizeof value,
+                                                  &written),
+        "reading an algorithm's configuration");
+  return value;
+}
+
+bool UnderMps() {
+  // Drivers before 12.3 do not know the attribute, and leave the 0.
+  int enabled = 0;
+  Cuda().cuDeviceGetAttribute(&enabled, CU_DEVICE_ATTRIBUTE_MPS_ENABLED, CurrentDevice());
+  return enabled;
+}
+
+bool HasSmallClusters(const Candidate& candidate) {
+  const auto shape = Config<uint16_t>(candidate.algorithm, CUBLASLT_ALGO_CONFIG_CLUSTER_SHAPE_ID);
+  return shape == CUBLASLT_CLUSTER_SHAPE_1x1x1 || shape == CUBLASLT_CLUSTER_SHAPE_2x1x1 ||
+         shape == CUBLASLT_CLUSTER_SHAPE_1x2x1;
+}
+
+bool IsSafe(const Candidate& candidate, const Problem& problem) {
+  // FP8 kernels that split K can leave amax at 0.
+  if (candidate.splits > 1 && problem.Has(kAmax)) return false;
+  if (candidate.id != kHopperAlgorithm) return true;
+  // cuBLAS 12.6.3 to 13.8.0 can sum wrongly when K is split unevenly.
+  if (candidate.splits > 1 && problem.k % candidate.splits != 0) return false;
+  // From 12.6.3, clusters of four or more blocks go wrong when MPS grants part of the GPU.
+  return !UnderMps() || HasSmallClusters(candidate);
+}
+
+Owned<cublasLtMatmulPreference_t> MakePreference(const Problem& problem, int64_t workspace_limit,
+                                                 cublasLtReductionScheme_t reductions) {
+  cublasLtMatmulPreference_t preference;
+  Check(Lt().cublasLtMatmulPreferenceCreate(&preference), "creating a preference");
+  Owned<cublasLtMatmulPreference_t> owned(preference, Lt().cublasLtMatmulPreferenceDestroy);
+  auto set = [&](cublasLtMatmulPreferenceAttributes_t attribute, auto value) {
+    Check(Lt().cublasLtMatmulPreferenceSetAttribute(preference, attribute, &value, sizeof value),
+          "setting a preference");
+  };
+  auto alignment = [&](Slot slot) { return uint32_t(problem.operands[slot].alignment); };
+  set(CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, uint64_t(workspace_limit));
+  set(CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK, uint32_t(reductions));
+  set(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES, alignment(kW));
+  set(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES, alignment(kX));
+  set(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, alignment(problem.Has(kC) ? kC : kD));
+  set(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES, alignment(kD));
+  return owned;
+}
+
+Candidates Ask(const Matmul& matmul, int64_t workspace_limit,
+               cublasLtReductionScheme_t reductions) {
+  const auto preference = MakePreference(matmul.problem(), workspace_limit, reductions);
+  cublasLtMatmulHeuristicResult_t results[kMostCandidates];
+  int count = 0;
+  const cublasStatus_t status =
+      matmul.AskHeuristic(preference.get(), kMostCandidates, results, &count);
+  if (status == CUBLAS_STATUS_NOT_SUPPORTED || status == CUBLAS_STATUS_INVALID_VALUE ||
+      status == CUBLAS_STATUS_ARCH_MISMATCH) {
+    return {{}, status};
+  }
+  Check(status, "asking the heuristic");
+
+  std::vector<Candidate> list;
+  for (int i = 0; i < count; ++i) {
+    const cublasLtMatmulAlgo_t& algorithm = results[i].algo;
+    cublasLtMatmulHeuristicResult_t checked;
+    if (results[i].state != CUBLAS_STATUS_SUCCESS ||
+        matmul.CheckAlgorithm(algorithm, &checked) != CUBLAS_STATUS_SUCCESS) {
+      continue;
+    }
+    const Candidate candidate{algorithm,
+                              int64_t(std::max(results[i].workspaceSize, checked.workspaceSize)),
+                              Config<int32_t>(algorithm, CUBLASLT_ALGO_CONFIG_ID),
+                              Config<int32_t>(algorithm, CUBLASLT_ALGO_CONFIG_SPLITK_NUM)};
+    if (candidate.workspace_bytes <= workspace_limit && IsSafe(candidate, matmul.problem())) {
+      list.push_back(candidate);
+    }
+  }
+  return {list, list.empty() ? CUBLAS_STATUS_NOT_SUPPORTED : CUBLAS_STATUS_SUCCESS};
+}
+
+}  // namespace
+
+Candidates FindCandidates(const Matmul& matmul, int64_t workspace_limit) {
+  // The other schemes keep partial sums in the result's type, where they round and overflow.
+  Candidates found = Ask(matmul, workspace_limit, CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE);
+  return found.list.empty() ? Ask(matmul, workspace_limit, CUBLASLT_REDUCTION_SCHEME_NONE) : found;
+}
+
+}  // namespace ltgemm

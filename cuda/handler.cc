@@ -1,0 +1,84 @@
+#include "handler.h"
+
+#include "plans.h"
+
+namespace ltgemm {
+namespace {
+
+namespace ffi = xla::ffi;
+
+template <typename T>
+T Unwrap(ffi::ErrorOr<T> value) {
+  if (value.has_error()) throw Failure(value.error().message());
+  return *value;
+}
+
+struct XlaAttributes {
+  const ffi::Dictionary& all;
+  int64_t Integer(std::string_view name) const { return Unwrap(all.get<int64_t>(name)); }
+  std::string_view Text(std::string_view name) const {
+    return Unwrap(all.get<std::string_view>(name));
+  }
+};
+
+Call Decode(ffi::RemainingArgs operands, ffi::RemainingRets results, ffi::Dictionary dictionary) {
+  const XlaAttributes attributes{dictionary};
+  Call call;
+  call.ReadAttributes(attributes);
+
+  const auto words = Unwrap(dictionary.get<ffi::Span<const int64_t>>("host_scalars"));
+  if (words.size() != std::size(call.host_scalars.words)) throw Failure("bad host_scalars");
+  std::copy(words.begin(), words.end(), call.host_scalars.words);
+
+  std::string_view names = attributes.Text("buffers");
+  auto take = [&](const ffi::AnyBuffer& buffer) {
+    const std::string_view name = names.substr(0, names.find(' '));
+    names.remove_prefix(std::min(name.size() + 1, names.size()));
+    const Slot slot = FindSlot(name);
+    const auto dims = buffer.dimensions();
+    call.buffers[slot] = {&FindType(buffer.element_type()), dims.begin(), int64_t(dims.size())};
+    call.pointers[slot] = buffer.untyped_data();
+  };
+  for (size_t i = 0; i < operands.size(); ++i) take(Unwrap(operands.get<ffi::AnyBuffer>(i)));
+  for (size_t i = 0; i < results.size(); ++i) take(*Unwrap(results.get<ffi::AnyBuffer>(i)));
+  return call;
+}
+
+void Run(const Call& call, CUstream stream) {
+  Validate(call);
+  const int64_t launches = CountLaunches(call);
+  ForEachChunk(call, [&](const Problem& problem, int64_t first_row) {
+    Plan* plan = nullptr;
+    for (int64_t launch = 0; launch < launches; ++launch) {
+      const Pointers pointers = PointersOfLaunch(call, launch, first_row);
+      if (!plan) plan = &FindPlan(problem, pointers, call.host_scalars, stream);
+      plan->Launch(pointers, call.host_scalars, stream);
+    }
+  });
+}
+
+ffi::Error Execute(CUstream stream, ffi::RemainingArgs operands, ffi::RemainingRets results,
+                   ffi::Dictionary attributes) {
+  try {
+    const Call call = Decode(operands, results, attributes);
+    try {
+      Run(call, stream);
+    } catch (const Failure& failure) {
+      throw Failure(failure.what() + (": " + call.ToString()));
+    }
+  } catch (const std::exception& error) {
+    return ffi::Error::Internal(std::string("jax_ltgemm: ") + error.what());
+  }
+  return ffi::Error::Success();
+}
+
+}  // namespace
+}  // namespace ltgemm
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(LtgemmMatmul, ltgemm::Execute,
+                              xla::ffi::Ffi::Bind()
+                                  .Ctx<xla::ffi::PlatformStream<CUstream>>()
+                                  .RemainingArgs()
+                                  .RemainingRets()
+                                  .Attrs(),
+                              {xla::ffi::Traits::kCmdBufferCompatible});

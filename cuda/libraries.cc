@@ -1,0 +1,53 @@
+#include "libraries.h"
+
+#include <dlfcn.h>
+
+#include <atomic>
+#include <utility>
+
+namespace ltgemm {
+namespace {
+
+std::atomic<const CublasLt*> cublas_lt{nullptr};
+
+}  // namespace
+
+SharedLibrary::SharedLibrary(std::string soname)
+    : soname_(std::move(soname)), handle_(dlopen(soname_.c_str(), RTLD_NOW | RTLD_LOCAL)) {
+  if (!handle_) throw Failure(dlerror());
+}
+
+void* SharedLibrary::Find(const char* symbol) const {
+  void* address = dlsym(handle_, symbol);
+  if (!address) throw Failure(soname_ + " is too old: it has no " + symbol);
+  return address;
+}
+
+void LoadCublasLt(int cuda_major) {
+  cublas_lt = new CublasLt("libcublasLt.so." + std::to_string(cuda_major));
+}
+
+const CublasLt& Lt() {
+  const CublasLt* loaded = cublas_lt;
+  if (!loaded) throw Failure("cuBLASLt has not been loaded");
+  return *loaded;
+}
+
+const Driver& Cuda() {
+  static const Driver* driver = new Driver("libcuda.so.1");
+  return *driver;
+}
+
+void Check(cublasStatus_t status, const char* action) {
+  if (status == CUBLAS_STATUS_SUCCESS) return;
+  throw Failure(std::string(Lt().cublasLtGetStatusName(status)) + " while " + action);
+}
+
+void Check(CUresult status, const char* action) {
+  if (status == CUDA_SUCCESS) return;
+  const char* name = nullptr;
+  Cuda().cuGetErrorName(status, &name);
+  throw Failure(std::string(name ? name : "an unknown CUDA error") + " while " + action);
+}
+
+}  // namespace ltgemm
