@@ -1,0 +1,209 @@
+"""Checks `gemm`'s arguments once, and turns them into a `Problem` and its operands."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jax_ltgemm._dtypes import (
+    BF16,
+    COMPLEX,
+    EIGHT_BIT,
+    F32,
+    FP8,
+    I8,
+    I32,
+    OPERAND_TYPES,
+    RESULT_TYPES,
+    widen,
+)
+from jax_ltgemm._precision import FP8_PRESETS, Precision, parse_precision
+from jax_ltgemm._problem import Problem
+from jax_ltgemm._reference import ACTIVATIONS
+from jax_ltgemm._shapes import label_axes
+from jax_ltgemm._tuning import Tuning
+
+_SCALARS = ("alpha", "beta", "out_scale", "a_scale", "b_scale")
+
+
+def describe(
+    values: Mapping[str, Any],
+    *,
+    activation: Any,
+    transpose_a: bool,
+    transpose_b: bool,
+    out_dtype: Any,
+    precision: Any,
+    return_amax: bool,
+    implementation: Any,
+    tuning: Any,
+) -> tuple[Problem, dict[str, jax.Array], Callable[[jax.Array], jax.Array] | None]:
+    """The problem, its operands by name, and the activation if it is one that cannot be fused.
+
+    `values` holds the arguments that are arrays or numbers.
+    """
+    _check_flags(transpose_a=transpose_a, transpose_b=transpose_b, return_amax=return_amax)
+    _check_steering(implementation, tuning)
+    fused, custom = _parse_activation(activation)
+    host, arrays = _split_host_numbers(values)
+    shapes = {name: array.shape for name, array in arrays.items()}
+    axes, out_axes = label_axes(shapes, transpose_a, transpose_b)
+
+    dtypes = _promote(arrays["a"], arrays["b"])
+    if dtypes[0] not in COMPLEX:
+        _check_real(host, arrays, dtypes[0])
+    if host.get("beta") == 0 or "c" not in arrays:
+        for name in ("c", "beta"):
+            host.pop(name, None)
+            arrays.pop(name, None)
+
+    extras = len(arrays) > 2 or any(number != 1 for number in host.values())
+    bare = not (extras or host.keys() - {"alpha", "beta"} or activation or return_amax)
+    out_dtype = _result_dtype(out_dtype, dtypes[0], bare)
+    exact = out_dtype == I32 and fused != "gelu" and not custom and _all_integers(host, arrays)
+
+    problem = Problem(
+        operand_axes=tuple((name, axes[name]) for name in arrays),
+        out_axes=out_axes,
+        amax_axes="" if return_amax else None,
+        alpha=host.get("alpha", 1.0) * host.get("a_scale", 1.0) * host.get("b_scale", 1.0),
+        beta=host.get("beta", 1.0),
+        out_scale=host.get("out_scale", 1.0),
+        activation=fused,
+        dtypes=dtypes,
+        epilogue_dtype=I32 if exact else widen(*dtypes, out_dtype),
+        out_dtype=out_dtype,
+        precision=_check_precision(parse_precision(precision), arrays["a"], arrays["b"]),
+        implementation=implementation,
+        tuning=tuning,
+    )
+    return problem, arrays, custom
+
+
+def _check_flags(**flags: object) -> None:
+    for name, flag in flags.items():
+        if not isinstance(flag, bool | np.bool_):
+            raise TypeError(
+                f"{name} is {flag!r}, but must be True or False. Under jax.jit, make it static."
+            )
+
+
+def _check_steering(implementation: object, tuning: object) -> None:
+    if implementation not in (None, "cublaslt", "xla"):
+        raise ValueError(f'implementation is {implementation!r}. Pass None, "cublaslt" or "xla".')
+    if not isinstance(tuning, Tuning | None):
+        raise TypeError(f"tuning is {tuning!r}. Pass a jax_ltgemm.Tuning, or None.")
+
+
+def _parse_activation(activation: Any) -> tuple[Any, Callable[[jax.Array], jax.Array] | None]:
+    for name, function in ACTIVATIONS.items():
+        if activation is function or (isinstance(activation, str) and activation == name):
+            return name, None
+    if activation is None or callable(activation):
+        return None, activation
+    raise (ValueError if isinstance(activation, str) else TypeError)(
+        f'activation is {activation!r}. Pass None, "relu", "gelu", or an elementwise function '
+        "such as jax.nn.silu."
+    )
+
+
+def _split_host_numbers(
+    values: Mapping[str, Any],
+) -> tuple[dict[str, complex], dict[str, jax.Array]]:
+    host: dict[str, complex] = {}
+    arrays = {}
+    for name, value in values.items():
+        if value is None and name not in ("a", "b", "alpha", "beta"):
+            continue
+        if name in _SCALARS and isinstance(value, int | float | complex | np.number):
+            host[name] = complex(value) if np.iscomplexobj(value) else float(value.real)
+        else:
+            arrays[name] = _as_array(name, value)
+    return host, arrays
+
+
+def _as_array(name: str, value: Any) -> jax.Array:
+    if not isinstance(value, jax.Array):
+        complaint = TypeError(
+            f"{name} is of type {type(value).__name__}, but must be an array of numbers. Convert "
+            "it with jnp.asarray."
+        )
+        if value is None or isinstance(value, list | tuple | str):
+            raise complaint
+        try:
+            value = jnp.asarray(value)
+        except (TypeError, ValueError) as error:
+            raise complaint from error
+    if not jnp.issubdtype(value.dtype, jnp.number) and value.dtype != bool:
+        raise TypeError(f"{name} has type {value.dtype}. Pass an array of numbers.")
+    return value
+
+
+def _names(dtypes: tuple[np.dtype, ...]) -> str:
+    return ", ".join(dtype.name for dtype in dtypes)
+
+
+def _promote(a: jax.Array, b: jax.Array) -> tuple[np.dtype, np.dtype]:
+    for name, operand in (("a", a), ("b", b)):
+        if operand.dtype not in OPERAND_TYPES:
+            raise TypeError(
+                f"{name} has type {operand.dtype}, but must be one of {_names(OPERAND_TYPES)}. "
+                "Convert it with astype."
+            )
+    if a.dtype == b.dtype or (a.dtype in FP8 and b.dtype in FP8):
+        return a.dtype, b.dtype
+    # bfloat16 holds both FP8 and int8.
+    wide = [operand for operand in (a, b) if operand.dtype not in EIGHT_BIT]
+    dtype = jnp.result_type(*wide) if wide else BF16
+    return dtype, dtype
+
+
+def _check_real(
+    host: Mapping[str, complex], arrays: Mapping[str, jax.Array], dtype: np.dtype
+) -> None:
+    for name, value in {**host, **arrays}.items():
+        if isinstance(value, complex) or getattr(value, "dtype", F32) in COMPLEX:
+            raise TypeError(
+                f"{name} is complex, but the product is {dtype}, and {name} cannot widen it. "
+                "Convert a or b to a complex type."
+            )
+
+
+def _result_dtype(requested: Any, operand: np.dtype, bare: bool) -> np.dtype:
+    if requested is None:
+        return BF16 if operand in FP8 else operand if operand != I8 else I32 if bare else F32
+    allowed = COMPLEX if operand in COMPLEX else RESULT_TYPES
+    try:
+        dtype = jax.dtypes.canonicalize_dtype(requested)
+    except TypeError:
+        dtype = None
+    if dtype is None or dtype not in allowed:
+        raise TypeError(
+            f"out_dtype is {requested!r}, but for {operand} operands must be one of "
+            f"{_names(allowed)}. For another type, convert the result."
+        )
+    if np.dtype(requested) != dtype and requested not in (int, float, complex):
+        raise TypeError(
+            f"out_dtype is {np.dtype(requested)}, but JAX's 64-bit types are off. Set "
+            f"jax_enable_x64, or ask for {dtype}."
+        )
+    return np.dtype(dtype)
+
+
+def _all_integers(host: Mapping[str, complex], arrays: Mapping[str, jax.Array]) -> bool:
+    """Whether the whole formula is over integers, and so can be computed exactly in int32."""
+    if (host.keys() | arrays.keys()) & {"a_scale", "b_scale"}:
+        return False
+    whole = all(number.real.is_integer() and abs(number) < 2**31 for number in host.values())
+    return whole and all(np.can_cast(array.dtype, I32) for array in arrays.values())
+
+
+def _check_precision(precision: Precision, a: jax.Array, b: jax.Array) -> Precision:
+    if precision in FP8_PRESETS and not (a.dtype in FP8 and b.dtype in FP8):
+        raise ValueError(
+            f"precision is {precision}, which needs FP8 operands, but a is {a.dtype} and b is "
+            f"{b.dtype}. Convert both to FP8, or pass another precision."
+        )
+    return precision

@@ -1,0 +1,106 @@
+"""The one FFI call, in cuBLASLt's own terms but row-major:
+
+    d = d_scale * epilogue(alpha * (x * x_scale) @ (w * w_scale) + beta * c + bias)
+
+Every buffer but the workspace has the batch axes of `d`, each of full length or 1, and two more:
+
+    x                           [M, K], or [K, M] if `x_transposed`
+    w                           [K, N], or [N, K] if `w_transposed`
+    c, d                        [M, N]
+    bias                        [1, N]
+    x_scale, w_scale            see `scale_shape`
+    alpha, beta, d_scale, amax  [1, 1]
+"""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any, Literal
+
+import jax
+import numpy as np
+
+from jax_ltgemm._axes import BLOCK, Size, ceil_div, round_up
+from jax_ltgemm._dtypes import F16, I32, widen
+from jax_ltgemm._precision import Compute
+from jax_ltgemm._tuning import Tuning
+
+# The suffix changes whenever the buffers or attributes do, so that stale executables fail to load.
+TARGET = "ltgemm_matmul_v1"
+
+ScaleMode = Literal["scalar", "vector", "1x128", "128x128"]
+Buffers = Mapping[str, jax.ShapeDtypeStruct]
+
+
+@dataclasses.dataclass(frozen=True)
+class Call:
+    """The buffers and attributes of one call.
+
+    Attributes:
+        alpha, beta: Used unless there are operands of these names.
+        strided_axis: The batch axis that one launch covers, or -1. The handler loops over the rest.
+        max_rows: The most rows of `d` that one launch covers.
+    """
+
+    operands: Buffers
+    results: Buffers
+    x_transposed: bool
+    w_transposed: bool
+    compute: Compute
+    fast_accumulation: bool
+    epilogue: str
+    x_scale_mode: ScaleMode
+    w_scale_mode: ScaleMode
+    alpha: complex
+    beta: complex
+    strided_axis: int
+    max_rows: int
+    tuning: Tuning
+
+    def attributes(self) -> dict[str, Any]:
+        tuning = self.tuning
+        integers = {
+            "x_transposed": self.x_transposed,
+            "w_transposed": self.w_transposed,
+            "fast_accumulation": self.fast_accumulation,
+            "strided_axis": self.strided_axis,
+            "max_rows": self.max_rows,
+            "autotune": tuning.autotune,
+            "workspace_limit": tuning.workspace_bytes,
+            "sm_count": tuning.sm_count,
+            "algorithm": -1 if tuning.algorithm is None else tuning.algorithm,
+        }
+        scalars = np.array([self.alpha, self.beta], scalar_dtype(self.compute, self.results["d"]))
+        host_scalars = b"".join(scalar.tobytes().ljust(16, b"\0") for scalar in scalars)
+        return {name: np.int64(value) for name, value in integers.items()} | {
+            "buffers": " ".join([*self.operands, *self.results]),
+            "compute": self.compute,
+            "epilogue": self.epilogue,
+            "x_scale_mode": self.x_scale_mode,
+            "w_scale_mode": self.w_scale_mode,
+            "host_scalars": np.frombuffer(host_scalars, np.int64),
+        }
+
+
+def scalar_dtype(compute: Compute, d: jax.ShapeDtypeStruct) -> np.dtype:
+    """The type of alpha and beta."""
+    return {"16F": F16, "32I": I32}.get(compute, widen(d.dtype))
+
+
+def scale_shape(mode: ScaleMode, outer: Size, k: Size) -> tuple[Size, Size]:
+    """The last two axes of a float32 scale. `outer` is M for `x` and N for `w`.
+
+    Rows are a multiple of 16 bytes, which keeps every element of a batch aligned.
+    """
+    return {
+        "scalar": (1, 1),
+        "vector": (1, round_up(outer, 4)),
+        "1x128": (ceil_div(k, BLOCK), outer),
+        "128x128": (ceil_div(outer, BLOCK), round_up(ceil_div(k, BLOCK), 4)),
+    }[mode]
+
+
+def launch(call: Call, operands: Mapping[str, jax.Array]) -> dict[str, jax.Array]:
+    """Emits the call."""
+    matmul = jax.ffi.ffi_call(TARGET, list(call.results.values()))
+    results = matmul(*(operands[name] for name in call.operands), **call.attributes())
+    return dict(zip(call.results, results, strict=True))

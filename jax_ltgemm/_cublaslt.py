@@ -1,0 +1,79 @@
+"""Carries out a plan: shapes the operands for the call, makes it, and shapes its results."""
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jax_ltgemm import _call, _reference
+from jax_ltgemm._axes import Labelled, extent
+from jax_ltgemm._device import Device
+from jax_ltgemm._plan import NoKernel, Plan, check_types, make_plan
+from jax_ltgemm._problem import Operands, Problem, sizes_of
+from jax_ltgemm._tuning import default_tuning
+
+
+def evaluate(problem: Problem, operands: Operands, device: Device) -> list[jax.Array]:
+    """What `_reference.evaluate` gives, with the product in cuBLASLt. Raises `NoKernel`."""
+    check_types(operands["a"].array.dtype, operands["b"].array.dtype)
+    tuning = problem.tuning or default_tuning()
+    try:
+        plan = make_plan(problem, operands, device, tuning)
+    except NoKernel:
+        if not _reference.scaled_along_k(operands):
+            raise
+        problem, operands = _reference.dequantize(problem, operands)
+        plan = make_plan(problem, operands, device, tuning)
+
+    buffers = {name: _fill(name, plan, operands) for name in plan.call.operands}
+    results = _call.launch(plan.call, buffers)
+
+    layout, sizes = plan.layout, sizes_of(operands)
+    d = results["d"][..., : extent(layout.rows, sizes), : extent(layout.columns, sizes)]
+    product = Labelled(d.reshape([sizes[a] for a in layout.result_axes]), layout.result_axes)
+    if plan.fusion.complete:
+        amax = [results["amax"].reshape(())] if "amax" in results else []
+        return [product.spread(problem.out_axes, sizes), *amax]
+    applied = {name for names in plan.fusion.sources.values() for name in names}
+    remaining = {name: operand for name, operand in operands.items() if name not in applied}
+    return _reference.finish(problem, product, remaining)
+
+
+def _fill(name: str, plan: Plan, operands: Operands) -> jax.Array:
+    """The contents of one of the call's buffers."""
+    layout, fusion, buffer = plan.layout, plan.fusion, plan.call.operands[name]
+    sizes, matrix = sizes_of(operands), _matrix_labels(name, plan)
+    sources = {"x": (layout.x,), "w": (layout.w,), **fusion.sources}[name]
+    host = {"alpha": fusion.alpha, "beta": fusion.beta, "d_scale": fusion.d_scale}.get(name, 1)
+
+    shape = (*buffer.shape[:-2], *(extent(group, sizes) for group in matrix))
+    factors = [operands[s].fold([*layout.batch, *matrix], sizes) for s in sources]
+    if host != 1 or not factors:
+        factors.append(jnp.full([1] * len(shape), host, buffer.dtype))
+    array, *others = (factor.astype(buffer.dtype) for factor in factors)
+    for other in others:
+        array = array * other
+
+    array = jnp.broadcast_to(array, shape)
+    if shape == buffer.shape:
+        return array
+    padding = [(0, full - size, 0) for size, full in zip(shape, buffer.shape, strict=True)]
+    return lax.pad(array, jnp.zeros((), buffer.dtype), padding)
+
+
+def _matrix_labels(name: str, plan: Plan) -> tuple[str, str]:
+    """The labels that make up the last two axes of a buffer."""
+    layout, call = plan.layout, plan.call
+    rows, columns = layout.rows, layout.columns
+
+    def scale(mode: _call.ScaleMode, outer: str) -> tuple[str, str]:
+        layouts = {"vector": ("", outer), "1x128": ("K", outer), "128x128": (outer.upper(), "K")}
+        return layouts.get(mode, ("", ""))
+
+    return {
+        "x": ("k", rows) if layout.x_transposed else (rows, "k"),
+        "w": (columns, "k") if layout.w_transposed else ("k", columns),
+        "c": (rows, columns),
+        "bias": ("", columns),
+        "x_scale": scale(call.x_scale_mode, rows),
+        "w_scale": scale(call.w_scale_mode, columns),
+    }.get(name, ("", ""))

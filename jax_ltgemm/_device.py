@@ -1,0 +1,84 @@
+"""The GPU and library that a product is planned for, and the loading of the extension."""
+
+import dataclasses
+import functools
+import importlib
+import re
+from collections.abc import Callable
+from types import ModuleType
+
+import jax
+from jax.extend.backend import backends
+
+from jax_ltgemm._call import TARGET, Call
+
+# Earlier versions give a wrong bias when M or N is 1.
+OLDEST_CUBLAS = (12, 8, 4)
+
+
+@dataclasses.dataclass(frozen=True)
+class Device:
+    """
+    Attributes:
+        ask: Gives the workspace in bytes of each algorithm that the library has for a call.
+            `None` where there is no library to ask.
+    """
+
+    name: str
+    capability: tuple[int, ...]
+    cublas: tuple[int, ...]
+    ask: Callable[[Call], list[int]] | None = None
+
+    def __str__(self) -> str:
+        return f"{self.name} with cuBLAS {_dotted(self.cublas)}"
+
+
+ASSUMED_H100 = Device("an assumed H100", capability=(9, 0), cublas=(13, 1, 0))
+
+
+def current_device() -> Device:
+    """This process's NVIDIA GPU or, when lowering for one without having one, an H100."""
+    return _open(jax.local_devices(backend="cuda")[0]) if "cuda" in backends() else ASSUMED_H100
+
+
+@functools.cache
+def _open(gpu: jax.Device) -> Device:
+    try:
+        extension = importlib.import_module("jax_ltgemm._extension")
+    except ImportError as error:
+        raise RuntimeError(
+            f"jax_ltgemm found {gpu.device_kind} but cannot import its compiled extension: "
+            f"{error}. Reinstall the package; to work inside a checkout, use `pip install -e .`."
+        ) from error
+
+    # Both major versions can be loaded, as beside PyTorch. JAX's plugin says which is its own.
+    (cuda_version,) = re.findall(r"cuda (\d+)", gpu.client.platform_version)
+    major = int(cuda_version) // 1000
+    remedy = f"Install jax_ltgemm with its cuda{major} extra."
+    try:
+        version = extension.load(major)
+    except RuntimeError as error:
+        raise RuntimeError(f"jax_ltgemm cannot load cuBLASLt: {error}. {remedy}") from error
+    cublas = (version // 10000, version // 100 % 100, version % 100)
+    if cublas < OLDEST_CUBLAS:
+        raise RuntimeError(
+            f"jax_ltgemm needs cuBLAS {_dotted(OLDEST_CUBLAS)} or later, but JAX uses "
+            f"{_dotted(cublas)}. {remedy}"
+        )
+
+    jax.ffi.register_ffi_target(TARGET, extension.handler(), platform="CUDA")
+    capability = tuple(map(int, gpu.compute_capability.split(".")))
+    ask = functools.partial(_ask, extension, gpu.local_hardware_id)
+    return Device(gpu.device_kind, capability, cublas, ask)
+
+
+def _ask(extension: ModuleType, ordinal: int, call: Call) -> list[int]:
+    buffers = {**call.operands, **call.results}
+    shapes = {name: (buffer.dtype.name, buffer.shape) for name, buffer in buffers.items()}
+    chunks = extension.query(ordinal, shapes, call.attributes())
+    # An index must serve every chunk of rows, and the last chunk can have fewer candidates.
+    return [max(c.workspace_bytes for c in candidates) for candidates in zip(*chunks, strict=False)]
+
+
+def _dotted(version: tuple[int, ...]) -> str:
+    return ".".join(map(str, version))

@@ -1,0 +1,42 @@
+"""The element types that `gemm` knows, and the casts between them."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+F64, F32 = np.dtype("float64"), np.dtype("float32")
+BF16, F16 = np.dtype(jnp.bfloat16), np.dtype("float16")
+C128, C64 = np.dtype("complex128"), np.dtype("complex64")
+E4M3, E5M2 = np.dtype(jnp.float8_e4m3fn), np.dtype(jnp.float8_e5m2)
+I32, I8 = np.dtype("int32"), np.dtype("int8")
+
+FP8 = (E4M3, E5M2)
+EIGHT_BIT = (*FP8, I8)
+SIXTEEN_BIT = (BF16, F16)
+COMPLEX = (C64, C128)
+OPERAND_TYPES = (F64, F32, *SIXTEEN_BIT, *COMPLEX, *EIGHT_BIT)
+RESULT_TYPES = (*OPERAND_TYPES, I32)
+
+
+def widen(*dtypes: np.dtype) -> np.dtype:
+    """The narrowest of float32, float64, complex64 and complex128 that stands for all `dtypes`."""
+    return np.result_type(F32, *(dtype for dtype in dtypes if dtype in (F64, *COMPLEX)))
+
+
+def holds(wide: np.dtype, narrow: np.dtype) -> bool:
+    """Whether every value of type `narrow` is also one of the floating type `wide`."""
+    if narrow in EIGHT_BIT:
+        return wide == narrow or wide not in EIGHT_BIT
+    if narrow in SIXTEEN_BIT:
+        return wide == narrow or wide.itemsize > 2
+    return wide not in (*EIGHT_BIT, BF16) and np.can_cast(narrow, wide)
+
+
+def saturating_cast(y: jax.Array, dtype: np.dtype) -> jax.Array:
+    """Rounds to nearest even. FP8 and integer types saturate; NaN stays in FP8 and is 0 in ints."""
+    if dtype in FP8:
+        largest = float(jnp.finfo(dtype).max)
+        y = jnp.clip(y, -largest, largest)
+    elif dtype in (I8, I32) and y.dtype != dtype:
+        y = jnp.round(y)  # XLA's own conversion then saturates.
+    return y.astype(dtype)

@@ -1,0 +1,31 @@
+from typing import Any
+
+class Candidate:
+    """An algorithm that passed cuBLASLt's check and our guards."""
+
+    id: int
+    splits: int
+    workspace_bytes: int
+
+class Choice:
+    """How the algorithm for one problem was picked."""
+
+    shape: tuple[int, int, int]
+    candidates: list[Candidate]
+    microseconds: list[float]
+    index: int
+    during_capture: bool
+
+def handler() -> object:
+    """The FFI handler, as a capsule."""
+
+def load(cuda_major: int, /) -> int:
+    """Opens cuBLASLt and returns its version, as major * 10000 + minor * 100 + patch."""
+
+def query(
+    ordinal: int, buffers: dict[str, tuple[str, tuple[int, ...]]], attributes: dict[str, Any], /
+) -> list[list[Candidate]]:
+    """The candidates for each chunk of a call's rows. Buffers are given as (dtype, shape)."""
+
+def choices() -> list[Choice]:
+    """Every choice that this process has made, oldest first."""

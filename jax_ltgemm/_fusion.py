@@ -1,0 +1,189 @@
+"""What cuBLASLt can fuse into a product without changing its meaning.
+
+There are two useful amounts: everything, or only the scales that cannot wait. Once XLA has to make
+a pass over the result at all, the rest of the epilogue rides along for free.
+"""
+
+import dataclasses
+from collections.abc import Iterator
+
+import numpy as np
+
+from jax_ltgemm._call import ScaleMode
+from jax_ltgemm._device import Device
+from jax_ltgemm._dtypes import BF16, COMPLEX, E4M3, F16, F32, F64, FP8, I32, holds, widen
+from jax_ltgemm._layout import Layout
+from jax_ltgemm._problem import FACTORS, Operands, Problem
+from jax_ltgemm._reference import scaled_along_k
+
+Sources = dict[str, tuple[str, ...]]
+ScaleModes = tuple[ScaleMode, ScaleMode]
+
+_SCALARS: ScaleModes = ("scalar", "scalar")
+
+
+@dataclasses.dataclass(frozen=True)
+class Fusion:
+    """The work that one call does besides the product.
+
+    Attributes:
+        complete: The call computes the final results. Otherwise the epilogue follows in JAX.
+        sources: For each of the call's buffers but `x` and `w`, the operands whose product it is.
+        alpha, beta, d_scale: The factors known on the host.
+    """
+
+    complete: bool
+    d_dtype: np.dtype
+    sources: Sources
+    scale_modes: ScaleModes = _SCALARS
+    bias_dtype: np.dtype | None = None
+    c_dtype: np.dtype | None = None
+    alpha: complex = 1
+    beta: complex = 0
+    d_scale: complex = 1
+
+
+def fusions(
+    problem: Problem, operands: Operands, layout: Layout, device: Device
+) -> Iterator[Fusion]:
+    """The ways to run the problem, best first. There are none if it must be dequantised first."""
+    modes = _scale_modes(problem, operands, layout, device)
+    if modes and (complete := _complete(problem, operands, layout, modes)):
+        yield complete
+
+    arithmetic = problem.arithmetic
+    accumulator = {"16F": F16, "32I": I32}.get(arithmetic.compute, widen(*arithmetic.dtypes))
+    if not scaled_along_k(operands):
+        yield Fusion(False, accumulator, {})
+    elif modes:
+        yield Fusion(False, accumulator, _scale_sources(operands, layout, modes), modes)
+
+
+def _varies(operands: Operands, *names: str) -> set[str]:
+    return {label for name in names if name in operands for label in operands[name].varies}
+
+
+def _present(operands: Operands, *names: str) -> tuple[str, ...]:
+    return tuple(name for name in names if name in operands)
+
+
+def _scale_modes(
+    problem: Problem, operands: Operands, layout: Layout, device: Device
+) -> ScaleModes | None:
+    """How cuBLASLt would apply `a_scale` and `b_scale`, if it can."""
+    x_scale, w_scale = f"{layout.x}_scale", f"{layout.w}_scale"
+    if not _varies(operands, x_scale, w_scale):
+        return _SCALARS
+    has_modes = device.capability == (9, 0) and device.cublas >= (12, 9, 1)
+    if not has_modes or problem.arithmetic.dtypes[0] not in FP8:
+        return None
+
+    shared = {*"".join(layout.batch), "k"}
+    if _varies(operands, x_scale) - shared - set(layout.rows):
+        return None
+    if _varies(operands, w_scale) - shared - set(layout.columns):
+        return None
+    if not scaled_along_k(operands):
+        return ("vector", "vector")
+
+    x_axes, w_axes = (operands[s].long_axes if s in operands else "" for s in (x_scale, w_scale))
+    if "k" in x_axes + w_axes:
+        return None
+    # At most one side may have square blocks; the other's are repeated for each row.
+    if layout.columns in ("m", "n") and layout.columns not in w_axes:
+        return ("1x128", "128x128")
+    if layout.rows in ("m", "n") and layout.rows not in x_axes:
+        return ("128x128", "1x128")
+    return ("1x128", "1x128")
+
+
+def _scale_sources(operands: Operands, layout: Layout, modes: ScaleModes) -> Sources:
+    sources = {
+        "x_scale": _present(operands, f"{layout.x}_scale"),
+        "w_scale": _present(operands, f"{layout.w}_scale"),
+    }
+    # A missing scalar is left out. The other modes need both scales, if only as ones.
+    return {name: names for name, names in sources.items() if names or modes != _SCALARS}
+
+
+def _complete(
+    problem: Problem, operands: Operands, layout: Layout, modes: ScaleModes
+) -> Fusion | None:
+    out, compute = problem.out_dtype, problem.arithmetic.compute
+    if out not in _result_dtypes(problem, modes) or not _epilogue_fits(problem, operands, layout):
+        return None
+
+    # Beside an FP8 result, `c` and the bias share a 16-bit type.
+    addend_dtypes = [operands[name].array.dtype for name in _present(operands, "c", "bias")]
+    c_dtype = out if out not in FP8 else F16 if addend_dtypes[:1] == [F16] else BF16
+    fp8 = problem.arithmetic.dtypes[0] in FP8
+    bias_dtype = BF16 if fp8 and out == F32 else c_dtype
+    if "c" in operands and not holds(c_dtype, operands["c"].array.dtype):
+        return None
+    if "bias" in operands and not _bias_fits(operands["bias"].array.dtype, bias_dtype, problem):
+        return None
+
+    sources: Sources = {name: (name,) for name in _present(operands, "c", "bias")}
+    alpha, beta = problem.alpha, problem.beta if "c" in operands else 0
+    alphas, betas = _present(operands, *FACTORS), _present(operands, "beta")
+    if fp8:
+        sources |= _scale_sources(operands, layout, modes)
+        alphas = _present(operands, "alpha")
+        if alphas and not betas:
+            # Keeps beta on the host. A beta on the device needs a `c` that FP8 results lack.
+            sources["x_scale"], alphas = sources.get("x_scale", ()) + alphas, ()
+
+    out_scales = _present(operands, "out_scale")
+    if out_scales or problem.out_scale != 1:
+        if out in FP8:
+            sources["d_scale"] = out_scales
+        elif problem.activation or "bias" in operands:
+            return None
+        else:
+            alpha, beta = alpha * problem.out_scale, beta * problem.out_scale
+            alphas, betas = alphas + out_scales, betas + out_scales
+
+    if alphas or betas:
+        sources |= {"alpha": alphas, "beta": betas if "c" in operands else ()}
+    # These compute types would also round alpha and beta, to float16 or to integers.
+    if compute in ("16F", "32I") and "alpha" in sources:
+        return None
+    if compute == "16F" and not (_is_float16(alpha) and _is_float16(beta)):
+        return None
+    if compute == "32I" and (alpha != 1 or sources or problem.activation):
+        return None
+    return Fusion(True, out, sources, modes, bias_dtype, c_dtype, alpha, beta, problem.out_scale)
+
+
+def _result_dtypes(problem: Problem, modes: ScaleModes) -> tuple[np.dtype, ...]:
+    compute, dtypes = problem.arithmetic.compute, problem.arithmetic.dtypes
+    if compute == "32I":
+        return (I32,)  # int8 to float32 exists, but is 40 times slower.
+    if dtypes[0] not in FP8:
+        return (dtypes[0],) if compute == "16F" else (dtypes[0], widen(*dtypes))
+    return (BF16, F16, F32, *((E4M3, *dtypes) if modes == _SCALARS else ()))
+
+
+def _epilogue_fits(problem: Problem, operands: Operands, layout: Layout) -> bool:
+    out = problem.out_dtype
+    if _varies(operands, "alpha", "beta", "out_scale"):
+        return False
+    if _varies(operands, "c") - set(layout.result_axes):
+        return False
+    if _varies(operands, "bias") - {*"".join(layout.batch), *layout.columns}:
+        return False
+    if problem.amax_axes is not None and (out not in FP8 or layout.batch or problem.amax_axes):
+        return False
+    if out in COMPLEX:
+        return not problem.activation and "bias" not in operands
+    return True
+
+
+def _bias_fits(given: np.dtype, needed: np.dtype, problem: Problem) -> bool:
+    """A wide bias may be rounded, unless the result is precise enough to show the difference."""
+    may_round = given in (F32, F64) and problem.out_dtype.itemsize <= needed.itemsize
+    return may_round or holds(needed, given)
+
+
+def _is_float16(value: complex) -> bool:
+    return abs(value) <= 65504 and float(np.float16(value.real)) == value

@@ -1,0 +1,132 @@
+"""`gemm`, the library's one verb."""
+
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax import lax
+from jax.typing import ArrayLike, DTypeLike
+
+from jax_ltgemm._arguments import describe
+from jax_ltgemm._dtypes import COMPLEX, saturating_cast
+from jax_ltgemm._primitive import bind
+from jax_ltgemm._problem import Implementation, Problem
+from jax_ltgemm._reference import amax
+from jax_ltgemm._tuning import Tuning
+
+
+def gemm(
+    a: ArrayLike,
+    b: ArrayLike,
+    c: ArrayLike | None = None,
+    *,
+    bias: ArrayLike | None = None,
+    activation: str | Callable[[jax.Array], jax.Array] | None = None,
+    alpha: ArrayLike = 1.0,
+    beta: ArrayLike = 1.0,
+    a_scale: ArrayLike | None = None,
+    b_scale: ArrayLike | None = None,
+    out_scale: ArrayLike | None = None,
+    transpose_a: bool = False,
+    transpose_b: bool = False,
+    out_dtype: DTypeLike | None = None,
+    precision: lax.PrecisionLike = None,
+    return_amax: bool = False,
+    out_sharding: jax.sharding.NamedSharding | jax.sharding.PartitionSpec | None = None,
+    implementation: Implementation | None = None,
+    tuning: Tuning | None = None,
+) -> Any:
+    """A matrix product with scales, bias and activation: in cuBLASLt on NVIDIA GPUs, else in JAX.
+
+    ::
+
+        y   = activation(alpha * (a * a_scale) @ (b * b_scale) + beta * c + bias)
+        out = cast(out_scale * y)
+
+    Everything around the product is computed in float32 or wider and cast once.
+
+    Args:
+        a, b: Shaped as for `jnp.matmul`. float64, float32, bfloat16, float16, complex64,
+            complex128, float8_e4m3fn, float8_e5m2 or int8.
+        c: Broadcasts to the result. Not read if `beta` is a Python 0.
+        bias: Of shape `(N,)`. A float32 bias may be rounded to 16 bits if the result is no wider.
+        activation: `"relu"`, `"gelu"` (the tanh form) or an elementwise function. The strings,
+            `jax.nn.relu` and `jax.nn.gelu` are fused; other functions run after the product.
+        alpha, beta, out_scale: Python numbers, which are compiled in, or scalar arrays.
+        a_scale, b_scale: A scalar, or an array of the operand's rank, oriented as the operand is
+            stored. Each of its last two axes has length 1, the operand's length, or
+            `ceil(length / 128)` for blocks of 128.
+        transpose_a, transpose_b: The operand's last two axes are stored swapped.
+        out_dtype: By default `jnp.matmul`'s type; bfloat16 for FP8; the wide type for wide x 8-bit;
+            for int8, int32 if only the product is asked for and float32 otherwise. Casts to FP8
+            and integers round to nearest even and saturate.
+        precision: As for `lax.dot_general`, so float32 uses TF32 unless this is `"highest"`. FP8
+            accumulates precisely unless this is `ANY_F8_ANY_F8_F32_FAST_ACCUM`.
+        return_amax: Also return `max(abs(y))`, a float32 scalar taken before `out_scale`.
+        out_sharding: As for `lax.dot_general`.
+        implementation: `"cublaslt"` or `"xla"` to insist on one. `None` uses cuBLASLt wherever it
+            has a kernel.
+        tuning: How cuBLASLt's algorithm is chosen. See `Tuning`.
+
+    Returns:
+        `out`, or `(out, amax)` with `return_amax`.
+
+    Raises:
+        ValueError, TypeError: While tracing, for a wrong shape, type or option.
+        ValueError: While lowering, if `implementation="cublaslt"` or `tuning.algorithm` cannot
+            be met.
+    """
+    values = {"a": a, "b": b, "c": c, "bias": bias, "alpha": alpha, "beta": beta}
+    values |= {"a_scale": a_scale, "b_scale": b_scale, "out_scale": out_scale}
+    problem, arrays, custom_activation = describe(
+        values,
+        activation=activation,
+        transpose_a=transpose_a,
+        transpose_b=transpose_b,
+        out_dtype=out_dtype,
+        precision=precision,
+        return_amax=return_amax,
+        implementation=implementation,
+        tuning=tuning,
+    )
+    if custom_activation is None:
+        results = bind(problem, list(arrays.values()), out_sharding)
+    else:
+        results = _with_activation(custom_activation, problem, arrays, out_sharding)
+    return tuple(results) if return_amax else results[0]
+
+
+def _with_activation(
+    activation: Callable[[jax.Array], jax.Array],
+    problem: Problem,
+    arrays: Mapping[str, jax.Array],
+    out_sharding: Any,
+) -> Sequence[jax.Array]:
+    """Runs the function outside the primitive, because it may close over traced values."""
+    wide = problem.epilogue_dtype
+    inner = dataclasses.replace(
+        problem,
+        operand_axes=tuple(pair for pair in problem.operand_axes if pair[0] != "out_scale"),
+        amax_axes=None,
+        out_scale=1.0,
+        out_dtype=wide,
+    )
+    (z,) = bind(inner, [arrays[name] for name, _ in inner.operand_axes], out_sharding)
+
+    y = activation(z)
+    if not isinstance(y, jax.Array | np.ndarray) or y.shape != z.shape:
+        raise ValueError(
+            f"activation turned shape {z.shape} into {getattr(y, 'shape', type(y).__name__)}, but "
+            "must be elementwise. Apply any other function to gemm's result."
+        )
+    if y.dtype in COMPLEX and wide not in COMPLEX:
+        raise TypeError(f"activation returned {y.dtype}. Pass a complex out_dtype to keep it.")
+    out = y = jax.numpy.asarray(y).astype(wide)
+    if "out_scale" in arrays:
+        out = y * arrays["out_scale"].reshape(()).astype(wide)
+    elif problem.out_scale != 1:
+        out = y * np.asarray(problem.out_scale, wide)
+    out = saturating_cast(out, problem.out_dtype)
+    return [out] if problem.amax_axes is None else [out, amax(y)]

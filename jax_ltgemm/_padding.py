@@ -1,0 +1,81 @@
+"""Which sizes to pad with zeros: those that cuBLASLt refuses, and those that it runs slowly."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from jax_ltgemm._axes import Size, round_up
+from jax_ltgemm._dtypes import EIGHT_BIT, F32, I8, SIXTEEN_BIT
+from jax_ltgemm._layout import Layout
+from jax_ltgemm._precision import Arithmetic
+
+# The fast kernels need every row of every matrix to start on a multiple of this many bytes.
+_ALIGNMENT = 16
+
+# An H100's speeds, rounded. Only their ratios matter.
+_COPIED_BYTES_PER_SECOND = 1.2e12
+_SECONDS_PER_COPY = 2e-6
+_SECONDS_SAVED_PER_FLOP = 1 / 150e12 - 1 / 650e12
+
+# A small result with a long K fills the GPU only if K is split, and only even splits are safe.
+_LONG_K = 4096
+_SMALL_RESULT = 2**20
+_EVENLY_SPLIT_K = 128
+
+
+class Dims(NamedTuple):
+    m: Size
+    n: Size
+    k: Size
+
+
+class Counts(NamedTuple):
+    """How many matrices each buffer holds."""
+
+    x: Size
+    w: Size
+    d: Size
+
+
+def pad(
+    dims: Dims,
+    counts: Counts,
+    layout: Layout,
+    arithmetic: Arithmetic,
+    d_dtype: np.dtype,
+    *,
+    blocks: bool,
+) -> Dims:
+    """The sizes to run the product at. `blocks` says that cuBLASLt applies 128-block scales."""
+    dtype = arithmetic.dtypes[0]
+    if dtype in EIGHT_BIT:
+        n_multiple = 4 if dtype == I8 else _ALIGNMENT // min(d_dtype.itemsize, 2)
+        return _round_up(dims, Dims(4 if blocks else 1, n_multiple, _ALIGNMENT))
+
+    tensor_cores = dtype in SIXTEEN_BIT or (dtype == F32 and arithmetic.compute != "32F")
+    if not tensor_cores or not all(isinstance(size, int) for size in (*dims, *counts)):
+        return dims
+
+    step = _ALIGNMENT // dtype.itemsize
+    k_step = step if layout.w_transposed or not layout.x_transposed else 1
+    if dims.k >= _LONG_K and dims.k % step and counts.d * dims.m * dims.n <= _SMALL_RESULT:
+        k_step = _EVENLY_SPLIT_K
+    padded = _round_up(dims, Dims(step if layout.x_transposed else 1, step, k_step))
+    return padded if _pays(dims, padded, counts, dtype, d_dtype) else dims
+
+
+def _round_up(dims: Dims, multiples: Dims) -> Dims:
+    return Dims(*map(round_up, dims, multiples))
+
+
+def _pays(dims: Dims, padded: Dims, counts: Counts, dtype: np.dtype, d_dtype: np.dtype) -> bool:
+    def sizes_in_bytes(of: Dims) -> list[int]:
+        return [
+            counts.x * of.m * of.k * dtype.itemsize,
+            counts.w * of.k * of.n * dtype.itemsize,
+            counts.d * of.m * of.n * d_dtype.itemsize,
+        ]
+
+    pairs = zip(sizes_in_bytes(dims), sizes_in_bytes(padded), strict=True)
+    cost = sum(_SECONDS_PER_COPY + new / _COPIED_BYTES_PER_SECOND for old, new in pairs if new != old)
+    return cost < 2 * counts.d * dims.m * dims.n * dims.k * _SECONDS_SAVED_PER_FLOP

@@ -1,0 +1,165 @@
+"""The planner: from a problem and a device to one call, using only shapes and types."""
+
+import dataclasses
+import math
+
+import jax
+import numpy as np
+
+from jax_ltgemm._axes import Size, extent, round_up
+from jax_ltgemm._call import Call, scalar_dtype, scale_shape
+from jax_ltgemm._device import Device
+from jax_ltgemm._dtypes import E5M2, EIGHT_BIT, F32, FP8, I8
+from jax_ltgemm._fusion import Fusion, fusions
+from jax_ltgemm._layout import Layout, choose_layout
+from jax_ltgemm._padding import Counts, Dims, pad
+from jax_ltgemm._problem import Operands, Problem, sizes_of
+from jax_ltgemm._tuning import Tuning
+
+_INT32_MAX = 2**31 - 1
+_MAX_ROWS = 2**30
+# cuBLAS 13.0.2 to 13.2.0 refuses int8 with more rows than this, or with a batch.
+_MAX_INT8_ROWS = 2**16
+_WORKSPACE_ALIGNMENT = 256
+
+
+class NoKernel(Exception):
+    """cuBLASLt cannot run the product. The message says why."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    layout: Layout
+    fusion: Fusion
+    call: Call
+
+
+def check_types(a: np.dtype, b: np.dtype) -> None:
+    """Raises `NoKernel` for the pairs of operand types that cuBLASLt does not multiply."""
+    mixed = (a in FP8) != (b in FP8) or (a == I8) != (b == I8)
+    if mixed or a == b == E5M2:
+        raise NoKernel(f"cuBLASLt has no kernel for {a} x {b}")
+
+
+def make_plan(problem: Problem, operands: Operands, device: Device, tuning: Tuning) -> Plan:
+    """The most fused plan that the device has an algorithm for. Raises `NoKernel` if none."""
+    dtypes = problem.arithmetic.dtypes
+    if dtypes[0] in FP8 and device.capability < (8, 9):
+        raise NoKernel(f"{device} has no FP8 arithmetic")
+    layout = choose_layout(operands, problem.out_axes, k_last=dtypes[0] in EIGHT_BIT)
+    for fusion in fusions(problem, operands, layout, device):
+        call = _describe_call(problem, operands, layout, fusion, tuning)
+        _check_limits(call)
+        workspace = _workspace_bytes(call, device)
+        if workspace is None:
+            continue
+        if workspace:
+            size = round_up(workspace, _WORKSPACE_ALIGNMENT)
+            results = {**call.results, "workspace": jax.ShapeDtypeStruct((size,), np.uint8)}
+            call = dataclasses.replace(call, results=results)
+        return Plan(layout, fusion, call)
+    raise NoKernel(f"{device} offers no algorithm for this {dtypes[0]} x {dtypes[1]} product")
+
+
+def _describe_call(
+    problem: Problem, operands: Operands, layout: Layout, fusion: Fusion, tuning: Tuning
+) -> Call:
+    sizes, arithmetic = sizes_of(operands), problem.arithmetic
+    x_mode, w_mode = fusion.scale_modes
+    blocks = "1x128" in fusion.scale_modes
+
+    def batch_of(*names: str) -> list[Size]:
+        varies = {label for name in names for label in operands[name].varies}
+        return [extent(group, sizes) if varies & set(group) else 1 for group in layout.batch]
+
+    batch, x_batch, w_batch = batch_of("a", "b"), batch_of(layout.x), batch_of(layout.w)
+    dims = Dims(extent(layout.rows, sizes), extent(layout.columns, sizes), sizes["k"])
+    counts = Counts(*map(math.prod, (x_batch, w_batch, batch)))
+    m, n, k = pad(dims, counts, layout, arithmetic, fusion.d_dtype, blocks=blocks)
+
+    def buffer(
+        batch: list[Size], matrix: tuple[Size, Size], dtype: np.dtype | None
+    ) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct((*batch, *matrix), dtype)
+
+    dtypes = dict(zip("ab", arithmetic.dtypes, strict=True))
+    inputs = {
+        "x": buffer(x_batch, (k, m) if layout.x_transposed else (m, k), dtypes[layout.x]),
+        "w": buffer(w_batch, (n, k) if layout.w_transposed else (k, n), dtypes[layout.w]),
+    }
+    results = {"d": buffer(batch, (m, n), fusion.d_dtype)}
+    scalar = (1, 1), scalar_dtype(arithmetic.compute, results["d"])
+    formats = {
+        "c": ((m, n), fusion.c_dtype),
+        "bias": ((1, n), fusion.bias_dtype),
+        "x_scale": (scale_shape(x_mode, m, k), F32),
+        "w_scale": (scale_shape(w_mode, n, k), F32),
+        "d_scale": scalar,
+        "alpha": scalar,
+        "beta": scalar,
+    }
+    for name, sources in fusion.sources.items():
+        inputs[name] = buffer(batch if name == "c" else batch_of(*sources), *formats[name])
+    if fusion.complete and problem.amax_axes is not None:
+        results["amax"] = buffer(batch_of(), (1, 1), F32)
+
+    int8 = arithmetic.compute == "32I"
+    epilogue = [problem.activation if fusion.complete else None, "bias" if "bias" in inputs else ""]
+    return Call(
+        operands=inputs,
+        results=results,
+        x_transposed=layout.x_transposed,
+        w_transposed=layout.w_transposed,
+        compute=arithmetic.compute,
+        fast_accumulation=arithmetic.fast_accumulation and not blocks,
+        epilogue="_".join(filter(None, epilogue)) or "default",
+        x_scale_mode=x_mode,
+        w_scale_mode=w_mode,
+        alpha=fusion.alpha,
+        beta=fusion.beta,
+        strided_axis=-1 if int8 or x_mode != "scalar" else _longest_axis(batch),
+        max_rows=_MAX_INT8_ROWS if int8 else _MAX_ROWS,
+        tuning=tuning,
+    )
+
+
+def _longest_axis(batch: list[Size]) -> int:
+    lengths = [size if isinstance(size, int) else math.inf for size in batch]
+    return max(range(len(batch)), key=lengths.__getitem__, default=-1)
+
+
+def _check_limits(call: Call) -> None:
+    """The handler checks these again, since symbolic sizes are known only there."""
+
+    def exceeds(size: Size, limit: int) -> bool:
+        return isinstance(size, int) and size > limit
+
+    d = call.results["d"]
+    for matrix in (call.operands["x"], call.operands["w"], call.operands.get("c", d), d):
+        if exceeds(matrix.shape[-1] * matrix.dtype.itemsize, _INT32_MAX):
+            raise NoKernel(f"a row of {matrix.shape[-1]} {matrix.dtype} exceeds the limit of 2 GiB")
+    for size in (*d.shape[:-2], *call.operands["w"].shape[-2:]):
+        if exceeds(size, _INT32_MAX):
+            raise NoKernel(f"an axis of length {size} exceeds the limit of 2**31 - 1")
+    splittable = "x_scale" not in call.operands and "amax" not in call.results
+    if not splittable and exceeds(d.shape[-2], call.max_rows):
+        raise NoKernel(f"{d.shape[-2]} rows exceed the limit of 2**30 with FP8 scales or amax")
+
+
+def _workspace_bytes(call: Call, device: Device) -> int | None:
+    """The most that an algorithm which may be chosen needs, or `None` if there is no algorithm."""
+    tuning = call.tuning
+    sizes = [size for buffer in call.operands.values() for size in buffer.shape]
+    if device.ask is None or not all(isinstance(size, int) for size in sizes):
+        return tuning.workspace_bytes
+    needs = device.ask(call)
+    if not needs:
+        return None
+    if tuning.algorithm is None:
+        return max(needs) if tuning.autotune else needs[0]
+    if tuning.algorithm >= len(needs):
+        raise ValueError(
+            f"tuning.algorithm is {tuning.algorithm}, but {device} has {len(needs)} candidates for "
+            f"this product. Pass an index below {len(needs)}, or None."
+        )
+    return needs[tuning.algorithm]

@@ -1,0 +1,125 @@
+"""The definition of `gemm` in plain JAX. It also finishes whatever cuBLASLt leaves unfused."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jax_ltgemm._axes import UNIT, Labelled
+from jax_ltgemm._dtypes import BF16, COMPLEX, F16, F32, FP8, I32, saturating_cast, widen
+from jax_ltgemm._precision import FP8_PRESETS, SIXTEEN_BIT_ROUNDING, Compute, Preset
+from jax_ltgemm._problem import FACTORS, Operands, Problem, sizes_of
+
+ACTIVATIONS = {"relu": jax.nn.relu, "gelu": jax.nn.gelu}
+
+
+def evaluate(problem: Problem, operands: Operands, out_sharding: Any = None) -> list[jax.Array]:
+    """The result, followed by amax if the problem asks for it."""
+    problem, operands = dequantize(problem, operands)
+    return finish(problem, _multiply(problem, operands, out_sharding), operands)
+
+
+def scaled_along_k(operands: Operands) -> list[str]:
+    """Which of `a` and `b` have a scale that cannot be applied after the product."""
+    scales = {name: operands.get(f"{name}_scale") for name in "ab"}
+    return [name for name, scale in scales.items() if scale and "k" in scale.varies]
+
+
+def dequantize(problem: Problem, operands: Operands) -> tuple[Problem, Operands]:
+    """The same problem, with the scales that vary along K multiplied into their operands."""
+    names = scaled_along_k(operands)
+    if not names:
+        return problem, operands
+    sizes, wide, operands = sizes_of(operands), widen(*problem.dtypes), dict(operands)
+    for name in names:
+        data, scale = operands[name], operands.pop(f"{name}_scale")
+        scale_only = "".join(label for label in scale.axes.lower() if label not in data.axes)
+        axes = (scale_only + data.axes).replace(UNIT, "")
+        scaled = data.spread(axes, sizes).astype(wide) * scale.spread(axes, sizes).astype(wide)
+        operands[name] = Labelled(scaled, axes)
+
+    precision = problem.precision
+    if problem.dtypes[0] != wide and precision in (lax.Precision.DEFAULT, *FP8_PRESETS):
+        # Narrow operands multiply exactly, so TF32 is used only where the result cannot show it.
+        coarse = problem.out_dtype in (BF16, *FP8) and problem.amax_axes is None
+        precision = lax.Precision.HIGH if coarse else lax.Precision.HIGHEST
+    return dataclasses.replace(problem, dtypes=(wide, wide), precision=precision), operands
+
+
+def _multiply(problem: Problem, operands: Operands, out_sharding: Any) -> Labelled:
+    arithmetic, sizes = problem.arithmetic, sizes_of(operands)
+    a_axes, b_axes = (operands[name].axes.replace(UNIT, "") for name in "ab")
+    a = operands["a"].spread(a_axes, sizes).astype(arithmetic.dtypes[0])
+    b = operands["b"].spread(b_axes, sizes).astype(arithmetic.dtypes[1])
+
+    precision = lax.Precision.HIGHEST
+    if a.dtype in FP8:
+        a, b = a.astype(BF16), b.astype(BF16)
+    elif isinstance(problem.precision, Preset):
+        a, b = _round(a, arithmetic.compute), _round(b, arithmetic.compute)
+        if arithmetic.compute == "32F_FAST_TF32":
+            precision = lax.Precision.HIGH
+    else:
+        precision = problem.precision
+
+    axes = "".join(label for label in problem.out_axes if label in a_axes + b_axes)
+    product = jnp.einsum(
+        f"{a_axes},{b_axes}->{axes}",
+        a,
+        b,
+        precision=precision,
+        preferred_element_type=I32 if arithmetic.compute == "32I" else widen(a.dtype),
+        out_sharding=out_sharding,
+    )
+    return Labelled(product.astype(F16) if arithmetic.compute == "16F" else product, axes)
+
+
+def _round(x: jax.Array, compute: Compute) -> jax.Array:
+    """Rounds an operand as the tensor cores do under this compute type."""
+    if x.dtype in COMPLEX:
+        parts = (_round(part, compute).astype(part.dtype) for part in (x.real, x.imag))
+        return lax.complex(*parts)
+    if compute == "32F_FAST_TF32":
+        return lax.reduce_precision(x, exponent_bits=8, mantissa_bits=10)
+    return x.astype(SIXTEEN_BIT_ROUNDING.get(compute, x.dtype))
+
+
+def finish(problem: Problem, product: Labelled, operands: Operands) -> list[jax.Array]:
+    """Applies everything in `operands` but `a` and `b` to their bare product."""
+    sizes, wide = sizes_of(operands), problem.epilogue_dtype
+
+    def spread(operand: Labelled) -> jax.Array:
+        return operand.spread(problem.out_axes, sizes).astype(wide)
+
+    def scale(x: jax.Array, host: complex, *names: str) -> jax.Array:
+        for name in names:
+            if name in operands:
+                x = x * spread(operands[name])
+        return x if host == 1 else x * np.asarray(host, wide)
+
+    y = scale(spread(product), problem.alpha, *FACTORS)
+    if "c" in operands:
+        y = y + scale(spread(operands["c"]), problem.beta, "beta")
+    if "bias" in operands:
+        y = y + spread(operands["bias"])
+    if problem.activation:
+        y = ACTIVATIONS[problem.activation](y)
+
+    results = [saturating_cast(scale(y, problem.out_scale, "out_scale"), problem.out_dtype)]
+    if problem.amax_axes is not None:
+        within = [i for i, label in enumerate(problem.out_axes) if label not in problem.amax_axes]
+        y = _enlarge(y, results[0].shape)
+        results.append(amax(y, within))
+    return results
+
+
+def _enlarge(x: jax.Array, shape: tuple[int, ...]) -> jax.Array:
+    return x if x.shape == shape else jnp.broadcast_to(x, shape)
+
+
+def amax(y: jax.Array, axes: list[int] | None = None) -> jax.Array:
+    """The largest magnitude as float32: 0 if `y` is empty, NaN if it holds one."""
+    return lax.stop_gradient(jnp.max(jnp.abs(y.astype(widen(y.dtype))), axes, initial=0).astype(F32))

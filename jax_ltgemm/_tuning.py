@@ -1,0 +1,53 @@
+"""`Tuning`: how the algorithm for a product is chosen."""
+
+import dataclasses
+import numbers
+import os
+import re
+
+import jax
+
+_DETERMINISM_FLAGS = re.compile(
+    r"--xla_gpu_(deterministic_ops|exclude_nondeterministic_ops)(=(true|1))?(\s|$)"
+    r"|--xla_gpu_autotune_level=0(\s|$)",
+    re.IGNORECASE,
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class Tuning:
+    """Steers cuBLASLt's choice of algorithm. It has no effect on a product that runs in plain JAX.
+
+    Attributes:
+        autotune: Time the candidates on a problem's first run and keep the fastest. Otherwise take
+            the heuristic's first, which gives the same bits in every process.
+        workspace_bytes: The most scratch memory that an algorithm may use.
+        sm_count: How many multiprocessors to plan for, when other kernels run alongside. 0 is all.
+        algorithm: Run the candidate with this index, in the heuristic's order, and time nothing.
+    """
+
+    autotune: bool = True
+    workspace_bytes: int = 32 * 2**20
+    sm_count: int = 0
+    algorithm: int | None = None
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.autotune, bool):
+            raise TypeError(f"autotune must be True or False; got {self.autotune!r}.")
+        _check_count("workspace_bytes", self.workspace_bytes, bits=62)
+        _check_count("sm_count", self.sm_count, bits=31)
+        if self.algorithm is not None:
+            _check_count("algorithm", self.algorithm, bits=31)
+
+
+def _check_count(name: str, value: object, bits: int) -> None:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+        raise TypeError(f"{name} must be an integer; got {value!r}.")
+    if not 0 <= int(value) < 2**bits:
+        raise ValueError(f"{name} must be at least 0 and below 2**{bits}; got {value}.")
+
+
+def default_tuning() -> Tuning:
+    """Timings differ between processes, so there are none where results must be reproducible."""
+    deterministic = _DETERMINISM_FLAGS.search(os.environ.get("XLA_FLAGS", ""))
+    return Tuning(autotune=not deterministic and jax.process_count() == 1)
