@@ -20,7 +20,6 @@ import jax
 import numpy as np
 
 from jax_ltgemm._axes import BLOCK, Size, ceil_div, round_up
-from jax_ltgemm._dtypes import F16, I32, widen
 from jax_ltgemm._precision import Compute
 from jax_ltgemm._tuning import Tuning
 
@@ -36,7 +35,7 @@ class Call:
     """The buffers and attributes of one call.
 
     Attributes:
-        alpha, beta: Used unless there are operands of these names.
+        scalars: alpha and beta in the accumulator's type, unless there are operands of those names.
         strided_axis: The batch axis that one launch covers, or -1. The handler loops over the rest.
         max_rows: The most rows of `d` that one launch covers.
     """
@@ -50,8 +49,7 @@ class Call:
     epilogue: str
     x_scale_mode: ScaleMode
     w_scale_mode: ScaleMode
-    alpha: complex
-    beta: complex
+    scalars: np.ndarray
     strided_axis: int
     max_rows: int
     tuning: Tuning
@@ -69,8 +67,7 @@ class Call:
             "sm_count": tuning.sm_count,
             "algorithm": -1 if tuning.algorithm is None else tuning.algorithm,
         }
-        scalars = np.array([self.alpha, self.beta], scalar_dtype(self.compute, self.results["d"]))
-        host_scalars = b"".join(scalar.tobytes().ljust(16, b"\0") for scalar in scalars)
+        host_scalars = b"".join(scalar.tobytes().ljust(16, b"\0") for scalar in self.scalars)
         return {name: np.int64(value) for name, value in integers.items()} | {
             "buffers": " ".join([*self.operands, *self.results]),
             "compute": self.compute,
@@ -79,11 +76,6 @@ class Call:
             "w_scale_mode": self.w_scale_mode,
             "host_scalars": np.frombuffer(host_scalars, np.int64),
         }
-
-
-def scalar_dtype(compute: Compute, d: jax.ShapeDtypeStruct) -> np.dtype:
-    """The type of alpha and beta."""
-    return {"16F": F16, "32I": I32}.get(compute, widen(d.dtype))
 
 
 def scale_shape(mode: ScaleMode, outer: Size, k: Size) -> tuple[Size, Size]:

@@ -51,8 +51,7 @@ def fusions(
     if modes and (complete := _complete(problem, operands, layout, modes)):
         yield complete
 
-    arithmetic = problem.arithmetic
-    accumulator = {"16F": F16, "32I": I32}.get(arithmetic.compute, widen(*arithmetic.dtypes))
+    accumulator = problem.arithmetic.accumulator
     if not scaled_along_k(operands):
         yield Fusion(False, accumulator, {})
     elif modes:

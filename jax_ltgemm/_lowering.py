@@ -1,6 +1,7 @@
 """Decides, for each platform, between cuBLASLt and plain JAX."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -32,7 +33,7 @@ def lower_for_cuda(ctx: mlir.LoweringRuleContext, *args: Any, problem: Problem) 
 def lower_elsewhere(ctx: mlir.LoweringRuleContext, *args: Any, problem: Problem) -> Sequence[Any]:
     platforms = " and ".join(ctx.platforms or ctx.module_context.platforms)
     reason = f"cuBLASLt needs an NVIDIA GPU, and the platform is {platforms}"
-    return _lower(lambda *task: fall_back(*task, reason), ctx, args, problem)
+    return _lower(functools.partial(fall_back, reason=reason), ctx, args, problem)
 
 
 def fall_back(

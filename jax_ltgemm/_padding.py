@@ -21,6 +21,7 @@ _SECONDS_SAVED_PER_FLOP = 1 / 150e12 - 1 / 650e12
 _LONG_K = 4096
 _SMALL_RESULT = 2**20
 _EVENLY_SPLIT_K = 128
+_SECONDS_SAVED_PER_K = 4e-9
 
 
 class Dims(NamedTuple):
@@ -58,17 +59,24 @@ def pad(
 
     step = _ALIGNMENT // dtype.itemsize
     k_step = step if layout.w_transposed or not layout.x_transposed else 1
+    multiples = Dims(step if layout.x_transposed else 1, step, k_step)
+    saving = 0.0
+    if _round_up(dims, multiples) != dims:
+        saving += 2 * counts.d * dims.m * dims.n * dims.k * _SECONDS_SAVED_PER_FLOP
     if dims.k >= _LONG_K and dims.k % step and counts.d * dims.m * dims.n <= _SMALL_RESULT:
-        k_step = _EVENLY_SPLIT_K
-    padded = _round_up(dims, Dims(step if layout.x_transposed else 1, step, k_step))
-    return padded if _pays(dims, padded, counts, dtype, d_dtype) else dims
+        multiples = multiples._replace(k=_EVENLY_SPLIT_K)
+        saving += dims.k * _SECONDS_SAVED_PER_K
+    padded = _round_up(dims, multiples)
+    return padded if _copy_seconds(dims, padded, counts, dtype, d_dtype) < saving else dims
 
 
 def _round_up(dims: Dims, multiples: Dims) -> Dims:
     return Dims(*map(round_up, dims, multiples))
 
 
-def _pays(dims: Dims, padded: Dims, counts: Counts, dtype: np.dtype, d_dtype: np.dtype) -> bool:
+def _copy_seconds(
+    dims: Dims, padded: Dims, counts: Counts, dtype: np.dtype, d_dtype: np.dtype
+) -> float:
     def sizes_in_bytes(of: Dims) -> list[int]:
         return [
             counts.x * of.m * of.k * dtype.itemsize,
@@ -77,5 +85,5 @@ def _pays(dims: Dims, padded: Dims, counts: Counts, dtype: np.dtype, d_dtype: np
         ]
 
     pairs = zip(sizes_in_bytes(dims), sizes_in_bytes(padded), strict=True)
-    cost = sum(_SECONDS_PER_COPY + new / _COPIED_BYTES_PER_SECOND for old, new in pairs if new != old)
-    return cost < 2 * counts.d * dims.m * dims.n * dims.k * _SECONDS_SAVED_PER_FLOP
+    copied = [new for old, new in pairs if new != old]
+    return len(copied) * _SECONDS_PER_COPY + sum(copied) / _COPIED_BYTES_PER_SECOND

@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 from jax_ltgemm._axes import Size, extent, round_up
-from jax_ltgemm._call import Call, scalar_dtype, scale_shape
+from jax_ltgemm._call import Call, scale_shape
 from jax_ltgemm._device import Device
 from jax_ltgemm._dtypes import E5M2, EIGHT_BIT, F32, FP8, I8
 from jax_ltgemm._fusion import Fusion, fusions
@@ -88,7 +88,7 @@ def _describe_call(
         "w": buffer(w_batch, (n, k) if layout.w_transposed else (k, n), dtypes[layout.w]),
     }
     results = {"d": buffer(batch, (m, n), fusion.d_dtype)}
-    scalar = (1, 1), scalar_dtype(arithmetic.compute, results["d"])
+    scalar = (1, 1), arithmetic.accumulator
     formats = {
         "c": ((m, n), fusion.c_dtype),
         "bias": ((1, n), fusion.bias_dtype),
@@ -115,8 +115,7 @@ def _describe_call(
         epilogue="_".join(filter(None, epilogue)) or "default",
         x_scale_mode=x_mode,
         w_scale_mode=w_mode,
-        alpha=fusion.alpha,
-        beta=fusion.beta,
+        scalars=np.array([fusion.alpha, fusion.beta], arithmetic.accumulator),
         strided_axis=-1 if int8 or x_mode != "scalar" else _longest_axis(batch),
         max_rows=_MAX_INT8_ROWS if int8 else _MAX_ROWS,
         tuning=tuning,

@@ -23,7 +23,9 @@ from jax_ltgemm._dtypes import (
     F64,
     FP8,
     I8,
+    I32,
     SIXTEEN_BIT,
+    widen,
 )
 
 Preset = lax.DotAlgorithmPreset
@@ -74,13 +76,20 @@ class Arithmetic:
     dtypes: tuple[np.dtype, np.dtype]
     fast_accumulation: bool = False
 
+    @property
+    def accumulator(self) -> np.dtype:
+        """The type of the sums, which cuBLASLt also wants for alpha and beta."""
+        if self.compute == "16F":
+            return F16
+        return I32 if self.compute == "32I" else widen(*self.dtypes)
+
 
 def parse_precision(precision: object) -> Precision:
     """One value for each meaning of `precision`; `None` reads `jax.default_matmul_precision`."""
     if precision is None:
-        precision = jax.config.jax_default_matmul_precision or "default"
+        precision = jax.default_matmul_precision.value or "default"
     if isinstance(precision, str) and precision in Preset.__members__:
-        precision = Preset[precision]
+        precision = Preset.__members__[precision]
     if isinstance(precision, Preset):
         return lax.Precision.DEFAULT if precision is Preset.DEFAULT else precision
     if isinstance(precision, lax.DotAlgorithm):

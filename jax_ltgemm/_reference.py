@@ -1,6 +1,7 @@
 """The definition of `gemm` in plain JAX. It also finishes whatever cuBLASLt leaves unfused."""
 
 import dataclasses
+import functools
 from typing import Any
 
 import jax
@@ -66,14 +67,20 @@ def _multiply(problem: Problem, operands: Operands, out_sharding: Any) -> Labell
         precision = problem.precision
 
     axes = "".join(label for label in problem.out_axes if label in a_axes + b_axes)
-    product = jnp.einsum(
+    dot = functools.partial(
+        jnp.einsum,
         f"{a_axes},{b_axes}->{axes}",
-        a,
-        b,
         precision=precision,
         preferred_element_type=I32 if arithmetic.compute == "32I" else widen(a.dtype),
         out_sharding=out_sharding,
     )
+    if a.dtype == BF16:
+        # XLA's CPU back end refuses bfloat16 x bfloat16 = float32 in some layouts.
+        product = lax.platform_dependent(
+            a, b, cpu=lambda a, b: dot(a.astype(F32), b.astype(F32)), default=dot
+        )
+    else:
+        product = dot(a, b)
     return Labelled(product.astype(F16) if arithmetic.compute == "16F" else product, axes)
 
 
@@ -122,4 +129,6 @@ def _enlarge(x: jax.Array, shape: tuple[int, ...]) -> jax.Array:
 
 def amax(y: jax.Array, axes: list[int] | None = None) -> jax.Array:
     """The largest magnitude as float32: 0 if `y` is empty, NaN if it holds one."""
-    return lax.stop_gradient(jnp.max(jnp.abs(y.astype(widen(y.dtype))), axes, initial=0).astype(F32))
+    return lax.stop_gradient(
+        jnp.max(jnp.abs(y.astype(widen(y.dtype))), axes, initial=0).astype(F32)
+    )

@@ -1,0 +1,1 @@
+"""Races against XLA and PyTorch. Run `python -m benchmarks` from the checkout."""

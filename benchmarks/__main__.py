@@ -1,0 +1,63 @@
+"""Races jax_ltgemm against XLA and PyTorch, checks each result, and writes tables and plots."""
+
+import argparse
+import importlib.util
+import os
+from collections.abc import Iterable
+from pathlib import Path
+
+# PyTorch shares the GPU.
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+
+import jax
+
+from benchmarks import races, report, timing
+from jax_ltgemm._device import current_device
+
+
+def main() -> None:
+    installed = ["xla", "torch"] if importlib.util.find_spec("torch") else ["xla"]
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("--only", choices=["races", "sweep"], help="run one of the two parts")
+    parser.add_argument("--match", default="", help="run the races whose name contains this")
+    parser.add_argument(
+        "--step",
+        type=int,
+        default=256,
+        choices=[256 << i for i in range(7)],
+        help="between the sweep's sizes; larger is shorter (default: 256, for 64 sizes)",
+    )
+    parser.add_argument(
+        "--peers", nargs="*", choices=installed, default=installed, help="default: all installed"
+    )
+    parser.add_argument("--out", type=Path, default=Path("benchmarks/results"))
+    args = parser.parse_args()
+
+    chosen = [race for race in races.RACES if args.match in race.name]
+    if not chosen:
+        parser.error(f"no race has {args.match!r} in its name")
+    if jax.default_backend() != "gpu":
+        parser.error(f"the benchmarks need an NVIDIA GPU, and JAX is on {jax.default_backend()}")
+    setting = f"{current_device()}, JAX {jax.__version__}"
+    if "torch" in args.peers:
+        setting += f", PyTorch {importlib.import_module('torch').__version__}"
+    args.out.mkdir(parents=True, exist_ok=True)
+
+    def run_all(problems: Iterable[races.Race], rounds: int, seconds: float) -> list[timing.Result]:
+        results = []
+        for race in problems:
+            results.append(timing.run(race, args.peers, rounds, seconds))
+            print(report.row(results[-1]), flush=True)
+        return results
+
+    print(f"{setting}\n\n{report.HEADER}")
+    if args.only != "sweep":
+        report.write_races(run_all(chosen, rounds=12, seconds=0.04), setting, args.out)
+    if args.only != "races":
+        sweep = run_all(races.sweep(args.step), rounds=6, seconds=0.01)
+        report.write_sweep(sweep, setting, args.out)
+    print(f"\nTables and plots are in {args.out}.")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,100 @@
+"""Tables and plots of results."""
+
+import csv
+import statistics
+from pathlib import Path
+
+from matplotlib.figure import Figure
+
+from benchmarks.races import LAYERS
+from benchmarks.timing import OURS, TORCH, Result
+
+HEADER = (
+    "| Problem | M x N x K | Ours (us) | TFLOP/s | XLA (us) | XLA / ours | Target "
+    "| PyTorch / ours | Notes |\n|---|---|--:|--:|--:|--:|--:|--:|---|"
+)
+
+
+def _shape(result: Result) -> str:
+    return " x ".join(map(str, result.race.shape))
+
+
+def _tflops(result: Result, microseconds: float) -> float:
+    return result.race.flops / microseconds / 1e6
+
+
+def row(result: Result) -> str:
+    race, ours, xla = result.race, result.median(OURS), result.best_xla
+    notes = [f"{name}: {result.ratio(name):.2f}" for name in race.asides if xla]
+    if xla and len(race.xla) > 1:
+        notes.append(f"XLA's best: {xla}")
+    if xla and race.target and result.ratio(xla) < race.target:
+        notes.append("**missed**")
+    cells = [
+        race.name,
+        _shape(result),
+        f"{ours:.1f}",
+        f"{_tflops(result, ours):.0f}",
+        f"{result.median(xla):.1f}" if xla else "",
+        f"{result.ratio(xla):.2f}" if xla else "",
+        f"{race.target or ''}",
+        f"{result.ratio(TORCH):.2f}" if TORCH in result.microseconds else "",
+        "; ".join(notes),
+    ]
+    return f"| {' | '.join(cells)} |"
+
+
+def write_races(results: list[Result], setting: str, directory: Path) -> None:
+    lines = [setting, "", HEADER, *map(row, results)]
+    layers = [r.ratio(r.best_xla) for r in results if r.race.name == LAYERS and r.best_xla]
+    if layers:
+        mean = statistics.geometric_mean(layers)
+        lines += ["", f"Geometric mean of XLA / ours over the layers: {mean:.3f} (target 1.0)."]
+    (directory / "races.md").write_text("\n".join(lines) + "\n")
+
+    figure = Figure(figsize=(9, 1.5 + 0.36 * len(results)), layout="constrained")
+    axes = figure.subplots()
+    peers = {"XLA": [r.best_xla for r in results], TORCH: [TORCH] * len(results)}
+    for offset, (peer, names) in zip((-0.2, 0.2), peers.items(), strict=True):
+        if names[0] in results[0].microseconds:
+            ratios = [r.ratio(name) for r, name in zip(results, names, strict=True)]
+            axes.barh([i + offset for i in range(len(results))], ratios, 0.4, label=peer)
+    places = [i - 0.2 for i in range(len(results))]
+    axes.plot([r.race.target for r in results], places, "k|", label="target against XLA")
+    axes.axvline(1, color="grey", linewidth=0.8)
+    axes.set_yticks(range(len(results)), [f"{r.race.name}, {_shape(r)}" for r in results])
+    axes.invert_yaxis()
+    axes.set_xlabel("peer's time / ours (above 1, jax_ltgemm is faster)")
+    axes.legend()
+    figure.suptitle(setting, fontsize="medium")
+    figure.savefig(directory / "races.png")
+
+
+def write_sweep(results: list[Result], setting: str, directory: Path) -> None:
+    with (directory / "sweep.csv").open("w", newline="") as file:
+        table = csv.writer(file)
+        table.writerow(["case", "size", "contestant", "min_us", "mean_us", "max_us", "tflops"])
+        for result in results:
+            for name, times in result.microseconds.items():
+                mean = statistics.mean(times)
+                figures = (
+                    f"{x:.1f}" for x in (min(times), mean, max(times), _tflops(result, mean))
+                )
+                table.writerow([result.race.name, result.race.shape[0], name, *figures])
+
+    figure = Figure(figsize=(11, 7), layout="constrained")
+    panels = figure.subplots(2, 2, sharex=True, sharey=True).flat
+    for axes, case in zip(panels, dict.fromkeys(r.race.name for r in results), strict=True):
+        series = [result for result in results if result.race.name == case]
+        sizes = [result.race.shape[0] for result in series]
+        for name in series[0].microseconds:
+            slowest, mean, fastest = (
+                [_tflops(result, pick(result.microseconds[name])) for result in series]
+                for pick in (max, statistics.mean, min)
+            )
+            axes.plot(sizes, mean, ".-", label=name)
+            axes.fill_between(sizes, slowest, fastest, alpha=0.2)
+        axes.set(title=f"float16, {case}", xlabel="M = N = K", ylabel="TFLOP/s")
+        axes.legend()
+    figure.suptitle(setting, fontsize="medium")
+    figure.savefig(directory / "sweep.png")

@@ -1,0 +1,72 @@
+"""Runs one race: checks every contestant, then times them in turns."""
+
+import dataclasses
+import statistics
+import time
+from collections.abc import Collection
+
+import jax.numpy as jnp
+
+from benchmarks.contestants import Contestant, in_jax, in_torch
+from benchmarks.data import Sample, make_inputs
+from benchmarks.races import Race
+
+OURS, TORCH = "jax_ltgemm", "PyTorch"
+
+
+@dataclasses.dataclass(frozen=True)
+class Result:
+    race: Race
+    microseconds: dict[str, list[float]]  # Per product, for each contestant and round.
+
+    def median(self, contestant: str) -> float:
+        return statistics.median(self.microseconds[contestant])
+
+    @property
+    def best_xla(self) -> str | None:
+        return min(self.race.xla.keys() & self.microseconds.keys(), key=self.median, default=None)
+
+    def ratio(self, peer: str) -> float:
+        return self.median(peer) / self.median(OURS)
+
+
+def run(race: Race, peers: Collection[str], rounds: int, seconds: float) -> Result:
+    """Each contestant gets `rounds` turns of about `seconds` each."""
+    inputs = make_inputs(race, race.copies or _copies(race))
+    spellings = {OURS: race.ours} | (race.xla | race.asides if "xla" in peers else {})
+    contestants = {name: in_jax(spelling, inputs) for name, spelling in spellings.items()}
+    if "torch" in peers:
+        contestants[TORCH] = in_torch(race, inputs)
+
+    sample, calls = Sample(race, inputs[-1]), {}
+    for name, contestant in contestants.items():
+        # The first run tunes, the second captures a graph, and the third is what gets timed.
+        _seconds_per_call(contestant, 2)
+        out = jnp.from_dlpack(contestant.wait(contestant.start()))
+        sample.check(f"{name} at {race.name} {race.shape}", out)
+        calls[name] = max(2, round(seconds / _seconds_per_call(contestant, 3)))
+
+    # A GPU under load slows down as it warms, so each round starts with another contestant.
+    names = list(contestants)
+    microseconds: dict[str, list[float]] = {name: [] for name in names}
+    for turn in range(rounds):
+        for name in names[turn % len(names) :] + names[: turn % len(names)]:
+            elapsed = _seconds_per_call(contestants[name], calls[name])
+            microseconds[name].append(elapsed * 1e6 / len(inputs))
+    return Result(race, microseconds)
+
+
+def _copies(race: Race) -> int:
+    """Enough products to keep an H100 busy for half a millisecond."""
+    m, n, k = race.shape
+    moved = (m * k + k * n + m * n) * jnp.dtype(race.dtype).itemsize
+    seconds = max(race.flops / 7e14, moved / 3e12)
+    return max(1, min(32, round(5e-4 / seconds)))
+
+
+def _seconds_per_call(contestant: Contestant, calls: int) -> float:
+    start = time.perf_counter()
+    for _ in range(calls):
+        pending = contestant.start()
+    contestant.wait(pending)
+    return (time.perf_counter() - start) / calls

@@ -1,0 +1,62 @@
+"""Runs each test that takes the `gemm` fixture three ways."""
+
+import contextlib
+import functools
+import os
+from unittest import mock
+
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+
+import hypothesis
+import jax
+import pytest
+from jax.extend.backend import backends
+from jax.interpreters import mlir
+
+import jax_ltgemm as lt
+from jax_ltgemm import _call, _device, _lowering, _primitive
+from tests import double
+
+jax.config.update("jax_num_cpu_devices", 4)
+jax.config.update("jax_numpy_rank_promotion", "raise")
+
+hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+hypothesis.settings.load_profile("seeded")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and "cuda" not in backends():
+        pytest.skip("needs an NVIDIA GPU")
+
+
+@contextlib.contextmanager
+def planner_on_the_cpu():
+    mlir.register_lowering(_primitive.gemm_p, _lowering.lower_for_cuda, platform="cpu")
+    jax.clear_caches()
+    with (
+        mock.patch.object(_call, "launch", double.launch),
+        mock.patch.object(_device, "current_device", lambda: _device.ASSUMED_H100),
+    ):
+        yield
+    mlir.register_lowering(_primitive.gemm_p, _lowering.lower_elsewhere, platform="cpu")
+    jax.clear_caches()
+
+
+@pytest.fixture(params=["plain", "double", pytest.param("cublaslt", marks=pytest.mark.gpu)])
+def way(request):
+    device = jax.devices("cuda" if request.param == "cublaslt" else "cpu")[0]
+    lowering = planner_on_the_cpu if request.param == "double" else contextlib.nullcontext
+    with jax.default_device(device), lowering():
+        yield request.param
+
+
+@pytest.fixture
+def gemm(way):
+    """`lt.gemm`, which the planner's two ways may not quietly hand back to plain JAX."""
+    return functools.partial(lt.gemm, implementation=None if way == "plain" else "cublaslt")
+
+
+@pytest.fixture
+def x64():
+    with jax.enable_x64(True):
+        yield

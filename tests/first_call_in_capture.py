@@ -1,0 +1,32 @@
+"""Run in a fresh process by test_runtime.py: cuBLASLt is first used inside a graph capture."""
+
+import dataclasses
+from unittest import mock
+
+import jax
+
+import jax_ltgemm as lt
+from jax_ltgemm import _device, _extension
+from tests.oracle import BF16, assert_right, bias_of, operands
+
+arguments = operands(256, 264, 272, BF16) | {"bias": bias_of(264), "activation": "relu"}
+
+
+@jax.jit
+def branches(taken, a, b):
+    return jax.lax.cond(
+        taken, lambda: lt.gemm(**arguments | {"a": a, "b": b}), lambda: a[:, :264] + b[:256]
+    )
+
+
+# Asking the library while lowering would create its handle early.
+unasked = dataclasses.replace(_device.current_device(), ask=None)
+with mock.patch.object(_device, "current_device", lambda: unasked):
+    # XLA runs an executable once before it captures it, and then captures both branches.
+    for _ in range(3):
+        branches(False, arguments["a"], arguments["b"]).block_until_ready()
+    for _ in range(2):
+        assert_right(branches(True, arguments["a"], arguments["b"]), **arguments)
+
+(choice,) = _extension.choices()
+assert choice.during_capture and not choice.microseconds

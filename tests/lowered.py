@@ -1,0 +1,51 @@
+"""What a function becomes when it is lowered for CUDA."""
+
+import dataclasses
+import re
+from unittest import mock
+
+import jax
+import numpy as np
+
+import jax_ltgemm as lt
+from jax_ltgemm import _call, _device
+
+
+def spec(shape, dtype):
+    return jax.ShapeDtypeStruct(shape, dtype)
+
+
+@dataclasses.dataclass
+class Lowered:
+    calls: list[_call.Call]
+    text: str
+
+    @property
+    def call(self):
+        (only,) = self.calls
+        return only
+
+    @property
+    def ops(self):
+        """The operations besides the call that can cost time."""
+        free = {"constant", "reshape", "custom_call", "return"}
+        return set(re.findall(r"stablehlo\.(\w+)", self.text)) - free
+
+
+def lower(function, *args, device=None):
+    """For this machine's GPU if it has one, so that there the library must agree to the plan."""
+    device = device or _device.current_device()
+    with (
+        mock.patch.object(_call, "launch", wraps=_call.launch) as launch,
+        mock.patch.object(_device, "current_device", lambda: device),
+    ):
+        traced = jax.jit(lambda *args: function(*args)).trace(*args)
+        text = traced.lower(lowering_platforms=("cuda",)).as_text()
+    return Lowered([call.args[0] for call in launch.call_args_list], text)
+
+
+def lower_gemm(device=None, **arguments):
+    arrays = {
+        k: v for k, v in arguments.items() if isinstance(v, np.ndarray | jax.ShapeDtypeStruct)
+    }
+    return lower(lambda traced: lt.gemm(**arguments | traced), arrays, device=device)

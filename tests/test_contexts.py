@@ -1,0 +1,52 @@
+"""gemm under JAX's stricter settings, and on meshes."""
+
+import jax
+import numpy as np
+import pytest
+from jax.sharding import AxisType
+from jax.sharding import PartitionSpec as P
+
+import jax_ltgemm as lt
+from tests.oracle import BF16, E4M3, I8, assert_right, bias_of, check, distinct, integers, operands
+
+
+@pytest.mark.parametrize("dtype", [BF16, E4M3, I8], ids=str)
+@pytest.mark.parametrize("activation", ["relu", abs])
+def test_strict_promotion_and_internal_checks(gemm, dtype, activation):
+    arguments = operands(8, 24, 16, dtype) | {"a_scale": distinct((8, 1)), "bias": bias_of(24)}
+    with jax.numpy_dtype_promotion("strict"), jax.enable_checks(True):
+        check(gemm, **arguments, c=integers((24,), I8), activation=activation, out_scale=0.5)
+
+
+def test_with_jit_disabled(gemm):
+    with jax.disable_jit():
+        check(gemm, **operands(8, 24, 16, BF16), bias=bias_of(24))
+
+
+def mesh_of(axis_type):
+    return jax.make_mesh((2, 2), ("x", "y"), (axis_type,) * 2, devices=jax.devices("cpu"))
+
+
+@pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
+def test_sharded_operands(axis_type):
+    arguments = operands(8, 24, 16, BF16) | {"bias": bias_of(24), "return_amax": True}
+    with jax.set_mesh(mesh_of(axis_type)):
+        a, b = jax.device_put((arguments["a"], arguments["b"]), (P("x", None), P(None, "y")))
+        out, _ = check(lt.gemm, **arguments | {"a": a, "b": b}, activation="relu")
+    assert out.sharding.spec == P("x", "y")
+
+
+def test_out_sharding():
+    arguments = operands(8, 24, 16, BF16) | {"bias": bias_of(24)}
+    with jax.set_mesh(mesh_of(AxisType.Explicit)):
+        a, b = jax.device_put((arguments["a"], arguments["b"]), (P(None, "x"), P("x", None)))
+        out = check(lt.gemm, **arguments | {"a": a, "b": b}, out_sharding=P("y", None))
+        assert out.sharding.spec == P("y", None)
+        with pytest.raises(ValueError, match="sharded products run in plain JAX"):
+            lt.gemm(a, b, out_sharding=P(), implementation="cublaslt")
+
+
+def test_shard_map():
+    a, b, mesh = integers((8, 16), BF16), integers((16, 24), BF16), mesh_of(AxisType.Auto)
+    specs = {"in_specs": (P("x", None), P(None, "y")), "out_specs": P("x", "y")}
+    assert_right(np.asarray(jax.shard_map(lt.gemm, mesh=mesh, **specs)(a, b)), a=a, b=b)

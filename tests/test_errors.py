@@ -1,0 +1,78 @@
+"""Bad input raises while tracing, and names the argument, what was given and the remedy."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+
+import jax_ltgemm as lt
+from tests.oracle import BF16, C64, F16, F32, I32
+
+
+def ones(*shape, dtype=F32):
+    return np.ones(shape, dtype)
+
+
+BAD_VALUES = [
+    ({"a": ones()}, "a is a scalar.*use alpha"),
+    ({"b": ones(6, 5)}, r"\(4, 300\).*\(6, 5\).*300 and 6.*transpose"),
+    ({"transpose_b": True}, "transpose_b=True.*300 and 5"),
+    ({"a": ones(300), "transpose_a": True}, r"transpose_a.*\(300,\).*Leave"),
+    ({"a": ones(2, 4, 300), "b": ones(3, 300, 5)}, r"batch.*\(2, 4, 300\).*\(3, 300, 5\).*equal"),
+    ({"c": ones(5, 4)}, r"c has shape \(5, 4\).*\(4, 5\).*Reshape"),
+    ({"c": ones(2, 4, 5)}, r"c has shape \(2, 4, 5\).*enlarging"),
+    ({"c": ones(5, 4), "beta": 0}, "c has shape"),
+    ({"bias": ones(4)}, r"bias has shape \(4,\).*\(5,\).*as c"),
+    ({"bias": ones(1, 5)}, r"bias has shape \(1, 5\)"),
+    ({"alpha": ones(4)}, r"alpha has shape \(4,\).*scalar.*a_scale"),
+    ({"beta": ones(2)}, r"beta has shape \(2,\)"),
+    ({"out_scale": ones(4, 1)}, r"out_scale has shape \(4, 1\)"),
+    ({"a_scale": ones(4)}, r"a_scale has shape \(4,\).*ambiguous.*None"),
+    ({"b_scale": ones(1, 1, 5)}, r"b_scale has shape \(1, 1, 5\).*rank of b"),
+    ({"a_scale": ones(4, 2)}, r"a_scale has shape \(4, 2\).*1, 300, or 3 .*Orient"),
+    ({"b_scale": ones(5, 1)}, r"b_scale has shape \(5, 1\)"),
+    ({"a": ones(2, 4, 300), "a_scale": ones(3, 4, 1)}, r"batch.*a_scale has shape \(3, 4, 1\)"),
+    ({"activation": "silu"}, "activation is 'silu'.*jax.nn.silu"),
+    ({"activation": jnp.sum}, r"activation.*\(4, 5\) into \(\).*elementwise"),
+    ({"precision": "best"}, "precision is 'best'.*highest"),
+    ({"precision": ("high",) * 3}, "precision is"),
+    ({"precision": lax.DotAlgorithm(F16, BF16, F32)}, "precision is.*Preset"),
+    ({"precision": "ANY_F8_ANY_F8_F32"}, "needs FP8 operands, but a is float32"),
+    ({"implementation": "cuda"}, "implementation is 'cuda'.*cublaslt"),
+]
+
+BAD_TYPES = [
+    ({"a": None}, "a is of type NoneType"),
+    ({"b": [[1.0] * 5] * 300}, "b is of type list.*jnp.asarray"),
+    ({"a": ones(4, 300, dtype=I32)}, "a has type int32.*bfloat16.*astype"),
+    ({"b": ones(300, 5, dtype=jnp.float8_e4m3fnuz)}, "b has type float8_e4m3fnuz"),
+    ({"alpha": "2"}, "alpha is of type str"),
+    ({"bias": object()}, "bias is of type object"),
+    ({"alpha": 1j}, "alpha is complex.*float32.*Convert"),
+    ({"c": ones(4, 5, dtype=C64)}, "c is complex"),
+    ({"activation": 3}, "activation is 3"),
+    ({"activation": lambda z: z * 1j}, "activation returned complex64"),
+    ({"out_dtype": "uint8"}, "out_dtype is 'uint8'.*int32"),
+    ({"out_dtype": "nonsense"}, "out_dtype is 'nonsense'"),
+    ({"out_dtype": np.float64}, "out_dtype is float64.*jax_enable_x64"),
+    ({"a": ones(4, 300, dtype=C64), "out_dtype": F32}, "out_dtype.*complex64 operands"),
+    ({"transpose_a": "T"}, "transpose_a is 'T'.*True or False"),
+    ({"return_amax": None}, "return_amax is None"),
+    ({"tuning": {"autotune": False}}, "tuning is .*Tuning"),
+]
+
+
+@pytest.mark.parametrize(
+    ("error", "changes", "message"),
+    [(ValueError, *case) for case in BAD_VALUES] + [(TypeError, *case) for case in BAD_TYPES],
+)
+def test_bad_input(error, changes, message):
+    with pytest.raises(error, match=message):
+        jax.eval_shape(lambda: lt.gemm(**{"a": ones(4, 300), "b": ones(300, 5)} | changes))
+
+
+def test_insisting_on_cublaslt_names_the_platform():
+    on_cpu = jax.default_device(jax.devices("cpu")[0])
+    with on_cpu, pytest.raises(ValueError, match=r"platform is cpu.*implementation=None"):
+        lt.gemm(ones(4, 8), ones(8, 5), implementation="cublaslt")
