@@ -175,7 +175,8 @@ def _epilogue_fits(problem: Problem, operands: Operands, layout: Layout) -> bool
         return False
     if out in COMPLEX:
         return not problem.activation and "bias" not in operands
-    return True
+    # cuBLASLt's GELU in float64 is right to only ten digits.
+    return not (out == F64 and problem.activation == "gelu")
 
 
 def _bias_fits(given: np.dtype, needed: np.dtype, problem: Problem) -> bool:

@@ -50,7 +50,7 @@ def gemm(
     Args:
         a, b: Shaped as for `jnp.matmul`. float64, float32, bfloat16, float16, complex64,
             complex128, float8_e4m3fn, float8_e5m2 or int8.
-        c: Broadcasts to the result. Not read if `beta` is a Python 0.
+        c: Broadcasts to the result. It has no effect if `beta` is 0, even if it holds NaN.
         bias: Of shape `(N,)`. A float32 bias may be rounded to 16 bits if the result is no wider.
         activation: `"relu"`, `"gelu"` (the tanh form) or an elementwise function. The strings,
             `jax.nn.relu` and `jax.nn.gelu` are fused; other functions run after the product.

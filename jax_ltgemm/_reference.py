@@ -109,7 +109,11 @@ def finish(problem: Problem, product: Labelled, operands: Operands) -> list[jax.
 
     y = scale(spread(product), problem.alpha, *FACTORS)
     if "c" in operands:
-        y = y + scale(spread(operands["c"]), problem.beta, "beta")
+        c = spread(operands["c"])
+        if "beta" in operands:
+            # As in BLAS, a beta of 0 hides NaN and infinity in c.
+            c = jnp.where((spread(operands["beta"]) != 0) | jnp.isfinite(c), c, 0)
+        y = y + scale(c, problem.beta, "beta")
     if "bias" in operands:
         y = y + spread(operands["bias"])
     if problem.activation:

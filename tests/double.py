@@ -161,7 +161,8 @@ def _compute(arrays, d, attributes):
             * w_scale[..., None, :, block]
             for block, depth in enumerate(depths)
         )
-        y = y + wide(beta) * wide(arrays.get("c", 0)) + wide(arrays.get("bias", 0))
+        y = y + (wide(beta) * wide(arrays["c"]) if np.any(beta) else 0)
+        y = y + wide(arrays.get("bias", 0))
         if attributes["epilogue"].startswith("relu"):
             y = np.maximum(y, 0)
         if attributes["epilogue"].startswith("gelu"):

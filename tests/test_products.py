@@ -95,9 +95,10 @@ def test_alpha_reaches_the_product_only(gemm):
     check(gemm, **operands(100, 15, 32), alpha=0.1, bias=bias)
 
 
-def test_a_python_beta_of_zero_does_not_read_c(gemm):
+@pytest.mark.parametrize("beta", [0, np.zeros((), F32)], ids=["host", "device"])
+def test_a_beta_of_zero_hides_nan_in_c(gemm, beta):
     arguments = operands(16, 24, 32)
-    assert_right(gemm(**arguments, c=np.full((16, 24), np.nan, F32), beta=0), **arguments)
+    assert_right(gemm(**arguments, c=np.full((16, 24), np.nan, F32), beta=beta), **arguments)
 
 
 @pytest.mark.parametrize("shape", [(), (40,), (24, 1), (24, 40), (3, 1, 40), (3, 24, 40)])
