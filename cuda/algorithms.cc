@@ -1,5 +1,8 @@
 #include "algorithms.h"
 
+#include <algorithm>
+#include <cstring>
+
 namespace ltgemm {
 namespace {
 
@@ -17,6 +20,12 @@ T Config(const cublasLtMatmulAlgo_t& algorithm, cublasLtMatmulAlgoConfigAttribut
   return value;
 }
 
+void Configure(cublasLtMatmulAlgo_t& algorithm, cublasLtMatmulAlgoConfigAttributes_t attribute,
+               int32_t value) {
+  Check(Lt().cublasLtMatmulAlgoConfigSetAttribute(&algorithm, attribute, &value, sizeof value),
+        "configuring an algorithm");
+}
+
 bool UnderMps() {
   // Drivers before 12.3 do not know the attribute, and leave the 0.
   int enabled = 0;
@@ -30,14 +39,38 @@ bool HasSmallClusters(const Candidate& candidate) {
          shape == CUBLASLT_CLUSTER_SHAPE_1x2x1;
 }
 
-bool IsSafe(const Candidate& candidate, const Problem& problem) {
+// The most ways, up to `wanted`, that this algorithm can split K and still be right.
+int32_t SafeSplits(int32_t id, int32_t wanted, const Problem& problem) {
   // FP8 kernels that split K can leave amax at 0.
-  if (candidate.splits > 1 && problem.Has(kAmax)) return false;
-  if (candidate.id != kHopperAlgorithm) return true;
-  // cuBLAS 12.6.3 to 13.8.0 can sum wrongly when K is split unevenly.
-  if (candidate.splits > 1 && problem.k % candidate.splits != 0) return false;
+  if (wanted > 1 && problem.Has(kAmax)) return 1;
+  // cuBLAS 12.6.3 to 13.8.0 can sum wrongly when this algorithm splits K unevenly.
+  while (id == kHopperAlgorithm && wanted > 1 && problem.k % wanted != 0) --wanted;
+  return wanted;
+}
+
+// Changes the split rather than drop the algorithm: for a long K, the heuristic offers no other.
+Candidate WithSafeSplits(cublasLtMatmulAlgo_t algorithm, const Problem& problem) {
+  const auto id = Config<int32_t>(algorithm, CUBLASLT_ALGO_CONFIG_ID);
+  const auto wanted = Config<int32_t>(algorithm, CUBLASLT_ALGO_CONFIG_SPLITK_NUM);
+  const int32_t splits = SafeSplits(id, wanted, problem);
+  if (splits != wanted) {
+    Configure(algorithm, CUBLASLT_ALGO_CONFIG_SPLITK_NUM, splits);
+    if (splits == 1) {
+      Configure(algorithm, CUBLASLT_ALGO_CONFIG_REDUCTION_SCHEME, CUBLASLT_REDUCTION_SCHEME_NONE);
+    }
+  }
+  return {algorithm, 0, id, splits};
+}
+
+bool IsSafe(const Candidate& candidate) {
   // From 12.6.3, clusters of four or more blocks go wrong when MPS grants part of the GPU.
-  return !UnderMps() || HasSmallClusters(candidate);
+  return candidate.id != kHopperAlgorithm || !UnderMps() || HasSmallClusters(candidate);
+}
+
+bool Contains(const std::vector<Candidate>& list, const Candidate& candidate) {
+  return std::any_of(list.begin(), list.end(), [&](const Candidate& other) {
+    return std::memcmp(&other.algorithm, &candidate.algorithm, sizeof other.algorithm) == 0;
+  });
 }
 
 Owned<cublasLtMatmulPreference_t> MakePreference(const Problem& problem, int64_t workspace_limit,
@@ -74,19 +107,13 @@ Candidates Ask(const Matmul& matmul, int64_t workspace_limit,
 
   std::vector<Candidate> list;
   for (int i = 0; i < count; ++i) {
-    const cublasLtMatmulAlgo_t& algorithm = results[i].algo;
+    if (results[i].state != CUBLAS_STATUS_SUCCESS) continue;
+    Candidate candidate = WithSafeSplits(results[i].algo, matmul.problem());
     cublasLtMatmulHeuristicResult_t checked;
-    if (results[i].state != CUBLAS_STATUS_SUCCESS ||
-        matmul.CheckAlgorithm(algorithm, &checked) != CUBLAS_STATUS_SUCCESS) {
-      continue;
-    }
-    const Candidate candidate{algorithm,
-                              int64_t(std::max(results[i].workspaceSize, checked.workspaceSize)),
-                              Config<int32_t>(algorithm, CUBLASLT_ALGO_CONFIG_ID),
-                              Config<int32_t>(algorithm, CUBLASLT_ALGO_CONFIG_SPLITK_NUM)};
-    if (candidate.workspace_bytes <= workspace_limit && IsSafe(candidate, matmul.problem())) {
-      list.push_back(candidate);
-    }
+    if (matmul.CheckAlgorithm(candidate.algorithm, &checked) != CUBLAS_STATUS_SUCCESS) continue;
+    candidate.workspace_bytes = checked.workspaceSize;
+    if (candidate.workspace_bytes > workspace_limit) continue;
+    if (IsSafe(candidate) && !Contains(list, candidate)) list.push_back(candidate);
   }
   return {list, list.empty() ? CUBLAS_STATUS_NOT_SUPPORTED : CUBLAS_STATUS_SUCCESS};
 }

@@ -40,6 +40,7 @@ struct CublasLt : SharedLibrary {
   LTGEMM_IMPORT(cublasLtMatmul);
   LTGEMM_IMPORT(cublasLtMatmulAlgoCheck);
   LTGEMM_IMPORT(cublasLtMatmulAlgoConfigGetAttribute);
+  LTGEMM_IMPORT(cublasLtMatmulAlgoConfigSetAttribute);
   LTGEMM_IMPORT(cublasLtMatmulAlgoGetHeuristic);
   LTGEMM_IMPORT(cublasLtMatmulDescCreate);
   LTGEMM_IMPORT(cublasLtMatmulDescDestroy);
