@@ -31,7 +31,8 @@ nanobind_add_module(_extension NOMINSIZE NB_SUPPRESS_WARNINGS
   cuda/matmul.cc
   cuda/module.cc
   cuda/plans.cc
-  cuda/problem.cc)
+  cuda/problem.cc
+  cuda/replay.cc)
 target_include_directories(_extension SYSTEM PRIVATE "${XLA_INCLUDE}" ${cuda_includes})
 target_compile_options(_extension PRIVATE -Wall -Wextra)
 target_link_libraries(_extension PRIVATE ${CMAKE_DL_LIBS})

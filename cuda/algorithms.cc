@@ -39,8 +39,15 @@ bool HasSmallClusters(const Candidate& candidate) {
          shape == CUBLASLT_CLUSTER_SHAPE_1x2x1;
 }
 
-// The most ways, up to `wanted`, that this algorithm can split K and still be right.
+// The ReLU in these kernels turns NaN into 0. The kernel that sums a split K keeps it.
+bool LosesNan(int32_t id, const Problem& problem) {
+  const bool relu = problem.settings.epilogue & CUBLASLT_EPILOGUE_RELU;
+  return relu && (id == 20 || id == 21 || id == 23 || id == 24);
+}
+
+// How many ways, as near to `wanted` as possible, this algorithm can split K and be right.
 int32_t SafeSplits(int32_t id, int32_t wanted, const Problem& problem) {
+  if (LosesNan(id, problem)) return std::max(wanted, 2);
   // FP8 kernels that split K can leave amax at 0.
   if (wanted > 1 && problem.Has(kAmax)) return 1;
   // cuBLAS 12.6.3 to 13.8.0 can sum wrongly when this algorithm splits K unevenly.
@@ -55,9 +62,8 @@ Candidate WithSafeSplits(cublasLtMatmulAlgo_t algorithm, const Problem& problem)
   const int32_t splits = SafeSplits(id, wanted, problem);
   if (splits != wanted) {
     Configure(algorithm, CUBLASLT_ALGO_CONFIG_SPLITK_NUM, splits);
-    if (splits == 1) {
-      Configure(algorithm, CUBLASLT_ALGO_CONFIG_REDUCTION_SCHEME, CUBLASLT_REDUCTION_SCHEME_NONE);
-    }
+    Configure(algorithm, CUBLASLT_ALGO_CONFIG_REDUCTION_SCHEME,
+              splits > 1 ? CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE : CUBLASLT_REDUCTION_SCHEME_NONE);
   }
   return {algorithm, 0, id, splits};
 }

@@ -84,6 +84,8 @@ std::vector<float> TimeCandidates(Matmul& matmul, const std::vector<Candidate>& 
   for (int round = 0; round < kMostRounds; ++round) {
     if (round >= kFewestRounds && spent > kBudgetMicroseconds) break;
     const float best = *std::min_element(medians.begin(), medians.end());
+    // A head start for the host, or the first candidate would be charged for its delay.
+    for (size_t i = 0; i < candidates.size(); ++i) flusher.Flush();
     std::vector<size_t> running;
     for (size_t i = 0; i < candidates.size(); ++i) {
       if (round >= kFewestRounds && medians[i] > kHopeless * best) continue;

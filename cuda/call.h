@@ -50,7 +50,7 @@ using Pointers = std::array<void*, kSlots>;
 
 // Host alpha, then host beta: 16 bytes each, already in cuBLASLt's scale type.
 struct alignas(16) HostScalars {
-  int64_t words[4];
+  std::array<int64_t, 4> words;
 };
 
 struct Buffer {

@@ -27,8 +27,8 @@ Call Decode(ffi::RemainingArgs operands, ffi::RemainingRets results, ffi::Dictio
   call.ReadAttributes(attributes);
 
   const auto words = Unwrap(dictionary.get<ffi::Span<const int64_t>>("host_scalars"));
-  if (words.size() != std::size(call.host_scalars.words)) throw Failure("bad host_scalars");
-  std::copy(words.begin(), words.end(), call.host_scalars.words);
+  if (words.size() != call.host_scalars.words.size()) throw Failure("bad host_scalars");
+  std::copy(words.begin(), words.end(), call.host_scalars.words.begin());
 
   std::string_view names = attributes.Text("buffers");
   auto take = [&](const ffi::AnyBuffer& buffer) {

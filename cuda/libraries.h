@@ -67,9 +67,17 @@ struct Driver : SharedLibrary {
   LTGEMM_IMPORT(cuEventDestroy);
   LTGEMM_IMPORT(cuEventRecord);
   LTGEMM_IMPORT(cuGetErrorName);
+  LTGEMM_IMPORT(cuGraphDestroy);
+  LTGEMM_IMPORT(cuGraphExecDestroy);
+  LTGEMM_IMPORT(cuGraphInstantiateWithFlags);
+  LTGEMM_IMPORT(cuGraphLaunch);
   LTGEMM_IMPORT(cuMemAllocAsync);
   LTGEMM_IMPORT(cuMemFreeAsync);
   LTGEMM_IMPORT(cuMemsetD32Async);
+  LTGEMM_IMPORT(cuStreamBeginCapture);
+  LTGEMM_IMPORT(cuStreamCreate);
+  LTGEMM_IMPORT(cuStreamDestroy);
+  LTGEMM_IMPORT(cuStreamEndCapture);
   LTGEMM_IMPORT(cuStreamIsCapturing);
   LTGEMM_IMPORT(cuStreamSynchronize);
   LTGEMM_IMPORT(cuThreadExchangeStreamCaptureMode);

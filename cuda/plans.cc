@@ -122,6 +122,13 @@ Plan& MakePlan(const Key<CUdevice>& key, const Pointers& pointers, const HostSca
 
 }  // namespace
 
+void Plan::Launch(const Pointers& pointers, const HostScalars& host_scalars, CUstream stream) {
+  auto launch = [&](CUstream on) { matmul_.Launch(algorithm_, pointers, host_scalars, on); };
+  std::lock_guard lock(mutex_);
+  if (IsCapturing(stream)) return launch(stream);
+  replays_.Run(pointers, host_scalars, stream, std::ref(launch));
+}
+
 Plan& FindPlan(const Problem& problem, const Pointers& pointers, const HostScalars& host_scalars,
                CUstream stream) {
   const Key<CUdevice> key{CurrentDevice(), problem};

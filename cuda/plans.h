@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "algorithms.h"
+#include "replay.h"
 
 namespace ltgemm {
 
@@ -24,15 +25,13 @@ class Plan {
   Plan(Matmul matmul, const cublasLtMatmulAlgo_t& algorithm)
       : matmul_(std::move(matmul)), algorithm_(algorithm) {}
 
-  void Launch(const Pointers& pointers, const HostScalars& host_scalars, CUstream stream) {
-    std::lock_guard lock(mutex_);
-    matmul_.Launch(algorithm_, pointers, host_scalars, stream);
-  }
+  void Launch(const Pointers& pointers, const HostScalars& host_scalars, CUstream stream);
 
  private:
   std::mutex mutex_;
   Matmul matmul_;
   cublasLtMatmulAlgo_t algorithm_;
+  Replays replays_;
 };
 
 // The plan for the current device. Making one may time algorithms on these buffers.

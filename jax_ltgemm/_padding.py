@@ -15,11 +15,11 @@ _ALIGNMENT = 16
 # An H100's speeds, rounded. Only their ratios matter.
 _COPIED_BYTES_PER_SECOND = 1.2e12
 _SECONDS_PER_COPY = 2e-6
-_SECONDS_SAVED_PER_FLOP = 1 / 150e12 - 1 / 650e12
+_SECONDS_SAVED_PER_FLOP = 1 / 120e12 - 1 / 650e12
 
 # A small result with a long K fills the GPU only if K is split, and only even splits are safe.
 _LONG_K = 4096
-_SMALL_RESULT = 2**20
+_SMALL_RESULT = 2**18
 _EVENLY_SPLIT_K = 128
 _SECONDS_SAVED_PER_K = 4e-9
 

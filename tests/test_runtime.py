@@ -105,6 +105,19 @@ def test_eight_threads(gemm):
         list(pool.map(work, range(8)))
 
 
+def test_a_call_that_recurs_sees_new_values_and_its_own_alpha(gemm):
+    b = jnp.array(integers((48, 32), E4M3))
+    options = {"out_dtype": E4M3, "return_amax": True}
+    functions = {
+        alpha: jax.jit(lambda a, alpha=alpha: gemm(a, b, alpha=alpha, **options))
+        for alpha in (1, 2)
+    }
+    # The allocator hands out the same few addresses, so most of these are replays.
+    for seed in range(200):
+        a, alpha = integers((16, 48), E4M3, seed), 1 + seed % 2
+        assert_right(functions[alpha](a), a=a, b=b, alpha=alpha, **options)
+
+
 def test_a_chain_replays_after_another_executable_is_dropped(gemm):
     def compile_chain():
         return jax.jit(lambda layers: [gemm(**layer, activation="relu") for layer in layers])

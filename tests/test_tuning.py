@@ -10,7 +10,7 @@ import pytest
 import jax_ltgemm as lt
 from jax_ltgemm import _device
 from tests.lowered import lower_gemm, spec
-from tests.oracle import BF16, F32, check, jitted, operands
+from tests.oracle import BF16, F16, F32, bias_of, check, jitted, operands
 
 SMALL = {"a": spec((64, 64), BF16), "b": spec((64, 64), BF16)}
 # Three candidates, with these workspaces.
@@ -122,6 +122,18 @@ def test_sm_count_reaches_the_heuristic():
     assert whole != part
 
 
+def every_way(**arguments):
+    """The results of the tuned, the untuned and each hand-picked algorithm."""
+    count = len(_device.current_device().ask(lower_gemm(**arguments).call))
+    tunings = [lt.Tuning(), lt.Tuning(autotune=False)]
+    tunings += [lt.Tuning(algorithm=index) for index in range(count)]
+
+    def run(**arguments):
+        return [lt.gemm(**arguments, tuning=t, implementation="cublaslt") for t in tunings]
+
+    return [np.asarray(out).astype(F32) for out in jitted(run, **arguments)]
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("k", [8193, 8200, 12289, 16385, 16387, 24577, 32769])
 @pytest.mark.parametrize(("m", "n"), [(128, 256), (768, 768), (16, 4096)])
@@ -130,12 +142,24 @@ def test_no_algorithm_splits_k_wrongly(m, n, k):
     want = (arguments["a"].astype(F32).T @ arguments["b"].astype(F32)).astype(BF16)
     # Without the padding, which would hide most uneven splits from the guard.
     with mock.patch("jax_ltgemm._plan.pad", lambda dims, *_, **__: dims):
-        count = len(_device.current_device().ask(lower_gemm(**arguments).call))
-        tunings = [lt.Tuning(), lt.Tuning(autotune=False)]
-        tunings += [lt.Tuning(algorithm=index) for index in range(count)]
+        for out in every_way(**arguments):
+            np.testing.assert_array_equal(out, want.astype(F32))
 
-        def every_way(**arguments):
-            return [lt.gemm(**arguments, tuning=t, implementation="cublaslt") for t in tunings]
 
-        for out in jitted(every_way, **arguments):
-            np.testing.assert_array_equal(np.asarray(out).astype(F32), want.astype(F32))
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    "shape", [(16, 32, 32), (33, 35, 37), (1, 512, 512), (130, 258, 5), (2048, 4096, 512)], ids=str
+)
+@pytest.mark.parametrize(
+    ("dtype", "precision"),
+    [(F32, None), (F32, "highest"), (BF16, None), (F16, None), (F16, "F16_F16_F16")],
+    ids=str,
+)
+def test_no_algorithm_hides_nan_behind_relu(dtype, precision, shape):
+    arguments = operands(*shape, dtype) | {"bias": bias_of(shape[1])}
+    arguments["a"][0, 0] = np.nan
+    want = np.maximum(
+        arguments["a"].astype(F32) @ arguments["b"].astype(F32) + arguments["bias"], 0
+    )
+    for out in every_way(**arguments, activation="relu", precision=precision):
+        assert np.array_equal(out, want.astype(dtype).astype(F32), equal_nan=True)
