@@ -14,7 +14,8 @@ from benchmarks.races import E4M3, FAST, Race, Spelling
 
 @dataclasses.dataclass(frozen=True)
 class Contestant:
-    """
+    """One spelling, bound to its inputs.
+
     Attributes:
         start: Enqueues the product for every copy of the inputs.
         wait: Waits for what `start` returned, and gives the last copy's result.

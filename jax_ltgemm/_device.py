@@ -18,7 +18,8 @@ OLDEST_CUBLAS = (12, 8, 4)
 
 @dataclasses.dataclass(frozen=True)
 class Device:
-    """
+    """A GPU and its cuBLAS.
+
     Attributes:
         ask: Gives the workspace in bytes of each algorithm that the library has for a call.
             `None` where there is no library to ask.

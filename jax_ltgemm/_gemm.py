@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.typing import ArrayLike, DTypeLike
@@ -123,7 +124,7 @@ def _with_activation(
         )
     if y.dtype in COMPLEX and wide not in COMPLEX:
         raise TypeError(f"activation returned {y.dtype}. Pass a complex out_dtype to keep it.")
-    out = y = jax.numpy.asarray(y).astype(wide)
+    out = y = jnp.asarray(y).astype(wide)
     if "out_scale" in arrays:
         out = y * arrays["out_scale"].reshape(()).astype(wide)
     elif problem.out_scale != 1:

@@ -15,13 +15,15 @@ from jax_ltgemm._problem import Operands, Problem, sizes_of
 
 Evaluate = Callable[[Problem, Operands], list[jax.Array]]
 
+ON_A_MESH = "products on a mesh run in plain JAX"
+
 
 def lower_for_cuda(ctx: mlir.LoweringRuleContext, *args: Any, problem: Problem) -> Sequence[Any]:
     def evaluate(problem: Problem, operands: Operands) -> list[jax.Array]:
         if problem.implementation == "xla" or _is_empty(operands) or _xla_wins(problem, operands):
             return _reference.evaluate(problem, operands)
         if getattr(ctx.module_context.axis_context, "num_devices", 1) > 1:
-            return fall_back(problem, operands, "sharded products run in plain JAX")
+            return fall_back(problem, operands, ON_A_MESH)
         try:
             return _cublaslt.evaluate(problem, operands, _device.current_device())
         except NoKernel as reason:

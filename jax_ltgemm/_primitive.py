@@ -8,6 +8,7 @@ from typing import Any
 import jax
 from jax.extend.core import Primitive
 from jax.interpreters import batching, mlir, xla
+from jax.sharding import AxisType
 
 from jax_ltgemm import _lowering
 from jax_ltgemm._axes import fresh_labels, measure
@@ -20,11 +21,16 @@ gemm_p.multiple_results = True
 
 def bind(problem: Problem, arrays: Sequence[jax.Array], out_sharding: Any) -> Sequence[jax.Array]:
     """The result, followed by amax if the problem asks for it."""
-    if out_sharding is None and all(jax.typeof(x).sharding.mesh.size <= 1 for x in arrays):
+    if out_sharding is None and not any(map(_is_on_a_mesh, arrays)):
         return gemm_p.bind(*arrays, problem=problem)
     # The primitive has no sharding rules, and the plain definition has JAX's own.
-    reason = "sharded products run in plain JAX"
-    return _lowering.fall_back(problem, problem.label(arrays), reason, out_sharding)
+    return _lowering.fall_back(problem, problem.label(arrays), _lowering.ON_A_MESH, out_sharding)
+
+
+def _is_on_a_mesh(array: jax.Array) -> bool:
+    """Whether the array is spread over devices, or has a sharding in its type."""
+    mesh = jax.typeof(array).sharding.mesh
+    return mesh.size > 1 or any(kind != AxisType.Auto for kind in mesh.axis_types)
 
 
 def _gemm_abstract_eval(*avals: Any, problem: Problem) -> list[Any]:

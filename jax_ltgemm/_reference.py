@@ -122,13 +122,9 @@ def finish(problem: Problem, product: Labelled, operands: Operands) -> list[jax.
     results = [saturating_cast(scale(y, problem.out_scale, "out_scale"), problem.out_dtype)]
     if problem.amax_axes is not None:
         within = [i for i, label in enumerate(problem.out_axes) if label not in problem.amax_axes]
-        y = _enlarge(y, results[0].shape)
-        results.append(amax(y, within))
+        # A mapped out_scale gives the result an axis that y lacks.
+        results.append(amax(jnp.broadcast_to(y, results[0].shape), within))
     return results
-
-
-def _enlarge(x: jax.Array, shape: tuple[int, ...]) -> jax.Array:
-    return x if x.shape == shape else jnp.broadcast_to(x, shape)
 
 
 def amax(y: jax.Array, axes: list[int] | None = None) -> jax.Array:

@@ -7,7 +7,19 @@ from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
 
 import jax_ltgemm as lt
-from tests.oracle import BF16, E4M3, I8, assert_right, bias_of, check, distinct, integers, operands
+from tests.oracle import (
+    BF16,
+    E4M3,
+    F16,
+    F32,
+    I8,
+    assert_right,
+    bias_of,
+    check,
+    distinct,
+    integers,
+    operands,
+)
 
 
 @pytest.mark.parametrize("dtype", [BF16, E4M3, I8], ids=str)
@@ -16,6 +28,16 @@ def test_strict_promotion_and_internal_checks(gemm, dtype, activation):
     arguments = operands(8, 24, 16, dtype) | {"a_scale": distinct((8, 1)), "bias": bias_of(24)}
     with jax.numpy_dtype_promotion("strict"), jax.enable_checks(True):
         check(gemm, **arguments, c=integers((24,), I8), activation=activation, out_scale=0.5)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "precision"),
+    [(BF16, None), (E4M3, None), (F32, "TF32_TF32_F32"), (F16, "F16_F16_F16")],
+    ids=str,
+)
+def test_plain_jax_on_the_default_device(dtype, precision):
+    arguments = operands(64, 48, 128, dtype) | {"bias": bias_of(48), "precision": precision}
+    check(lt.gemm, **arguments, alpha=0.25, out_scale=0.5, out_dtype=F32, implementation="xla")
 
 
 def test_with_jit_disabled(gemm):
@@ -36,13 +58,21 @@ def test_sharded_operands(axis_type):
     assert out.sharding.spec == P("x", "y")
 
 
+@pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
+def test_a_mesh_of_one_device(way, axis_type):
+    mesh = jax.make_mesh((1,), ("x",), (axis_type,), devices=[jax.config.jax_default_device])
+    a, b = integers((8, 16), BF16), integers((16, 24), BF16)
+    with jax.set_mesh(mesh):
+        check(lt.gemm, a=jax.device_put(a, P("x", None)), b=b, bias=bias_of(24), activation="relu")
+
+
 def test_out_sharding():
     arguments = operands(8, 24, 16, BF16) | {"bias": bias_of(24)}
     with jax.set_mesh(mesh_of(AxisType.Explicit)):
         a, b = jax.device_put((arguments["a"], arguments["b"]), (P(None, "x"), P("x", None)))
         out = check(lt.gemm, **arguments | {"a": a, "b": b}, out_sharding=P("y", None))
         assert out.sharding.spec == P("y", None)
-        with pytest.raises(ValueError, match="sharded products run in plain JAX"):
+        with pytest.raises(ValueError, match="on a mesh run in plain JAX"):
             lt.gemm(a, b, out_sharding=P(), implementation="cublaslt")
 
 

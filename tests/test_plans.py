@@ -1,6 +1,7 @@
 """What reaches cuBLASLt: what is fused, copied and padded. On a GPU, the library must agree."""
 
 import dataclasses
+import re
 
 import jax
 import jax.numpy as jnp
@@ -109,6 +110,20 @@ def test_vmap_is_one_call_that_leaves_a_shared_operand_alone(dtype, in_axes):
     sizes = [lowered.call.operands[name].size for name in "xw"]
     assert sorted(sizes) == sorted(spec(shape, dtype).size for shape in shapes)
     assert lowered.ops <= ({"transpose"} if in_axes[0] in (1, 2) else set())
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("transposes", TRANSPOSES)
+@pytest.mark.parametrize("in_axes", [(0, None), (None, 0), (0, 0)])
+def test_xla_compiles_nothing_around_the_call(in_axes, transposes):
+    arguments = product(BF16, transposes=transposes)
+    shapes = arguments.pop("a").shape, arguments.pop("b").shape
+    pairs = zip(shapes, in_axes, strict=True)
+    specs = [spec(shape if axis is None else (5, *shape), BF16) for shape, axis in pairs]
+    function = jax.vmap(lambda a, b: lt.gemm(a, b, **arguments, activation="gelu"), in_axes)
+    text = jax.jit(function).lower(*specs).compile().as_text()
+    assert text.count('custom_call_target="ltgemm_matmul') == 1
+    assert not re.search(r" (copy|transpose|fusion|while|broadcast)\(", text)
 
 
 @pytest.mark.parametrize("matrix_first", [False, True])
