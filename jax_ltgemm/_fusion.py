@@ -108,50 +108,64 @@ def _scale_sources(operands: Operands, layout: Layout, modes: ScaleModes) -> Sou
 def _complete(
     problem: Problem, operands: Operands, layout: Layout, modes: ScaleModes
 ) -> Fusion | None:
-    out, compute = problem.out_dtype, problem.arithmetic.compute
+    out = problem.out_dtype
     if out not in _result_dtypes(problem, modes) or not _epilogue_fits(problem, operands, layout):
         return None
-
-    # Beside an FP8 result, `c` and the bias share a 16-bit type.
-    addend_dtypes = [operands[name].array.dtype for name in _present(operands, "c", "bias")]
-    c_dtype = out if out not in FP8 else F16 if addend_dtypes[:1] == [F16] else BF16
-    fp8 = problem.arithmetic.dtypes[0] in FP8
-    bias_dtype = BF16 if fp8 and out == F32 else c_dtype
-    if "c" in operands and not holds(c_dtype, operands["c"].array.dtype):
+    addends = {name: operands[name].array.dtype for name in _present(operands, "c", "bias")}
+    c_dtype, bias_dtype = _addend_dtypes(problem, addends)
+    if "c" in addends and not holds(c_dtype, addends["c"]):
         return None
-    if "bias" in operands and not _bias_fits(operands["bias"].array.dtype, bias_dtype, problem):
+    if "bias" in addends and not _bias_fits(addends["bias"], bias_dtype, problem):
         return None
 
-    sources: Sources = {name: (name,) for name in _present(operands, "c", "bias")}
-    alpha, beta = problem.alpha, problem.beta if "c" in operands else 0
+    sources: Sources = {name: (name,) for name in addends}
+    sources |= _factor_sources(problem, operands, layout, modes)
+    folded = 1 if out in FP8 else problem.out_scale
+    alpha, beta = problem.alpha * folded, problem.beta * folded if "c" in addends else 0
+
+    # These compute types would round alpha and beta, to float16 or to integers.
+    compute = problem.arithmetic.compute
+    if compute == "16F" and ("alpha" in sources or not all(map(_is_float16, (alpha, beta)))):
+        return None
+    if compute == "32I" and (sources or alpha != 1 or problem.activation):
+        return None
+    return Fusion(True, out, sources, modes, bias_dtype, c_dtype, alpha, beta, problem.out_scale)
+
+
+def _addend_dtypes(problem: Problem, given: dict[str, np.dtype]) -> tuple[np.dtype, np.dtype]:
+    """The types that cuBLASLt wants for `c` and for the bias."""
+    out = problem.out_dtype
+    if out in FP8:
+        shared = F16 if given.get("c", given.get("bias", BF16)) == F16 else BF16
+        return shared, shared
+    return out, BF16 if out == F32 and problem.arithmetic.dtypes[0] in FP8 else out
+
+
+def _factor_sources(
+    problem: Problem, operands: Operands, layout: Layout, modes: ScaleModes
+) -> Sources:
+    """Where the scales, and any alpha, beta and `out_scale` on the device, enter the call."""
+    sources: Sources = {}
     alphas, betas = _present(operands, *FACTORS), _present(operands, "beta")
-    if fp8:
-        sources |= _scale_sources(operands, layout, modes)
-        alphas = _present(operands, "alpha")
+    if problem.arithmetic.dtypes[0] in FP8:
+        sources, alphas = _scale_sources(operands, layout, modes), _present(operands, "alpha")
         if alphas and not betas:
-            # Keeps beta on the host. A beta on the device needs a `c` that FP8 results lack.
+            # Keeps beta on the host. On the device it needs a `c`, which an FP8 result cannot be.
             sources["x_scale"], alphas = sources.get("x_scale", ()) + alphas, ()
 
     out_scales = _present(operands, "out_scale")
-    if out_scales or problem.out_scale != 1:
-        if out in FP8:
-            sources["d_scale"] = out_scales
-        elif problem.activation or "bias" in operands:
-            return None
-        else:
-            alpha, beta = alpha * problem.out_scale, beta * problem.out_scale
-            alphas, betas = alphas + out_scales, betas + out_scales
+    if problem.out_dtype not in FP8:
+        alphas, betas = alphas + out_scales, betas + out_scales
+    elif _has_out_scale(problem, operands):
+        sources["d_scale"] = out_scales
 
     if alphas or betas:
         sources |= {"alpha": alphas, "beta": betas if "c" in operands else ()}
-    # These compute types would also round alpha and beta, to float16 or to integers.
-    if compute in ("16F", "32I") and "alpha" in sources:
-        return None
-    if compute == "16F" and not (_is_float16(alpha) and _is_float16(beta)):
-        return None
-    if compute == "32I" and (alpha != 1 or sources or problem.activation):
-        return None
-    return Fusion(True, out, sources, modes, bias_dtype, c_dtype, alpha, beta, problem.out_scale)
+    return sources
+
+
+def _has_out_scale(problem: Problem, operands: Operands) -> bool:
+    return "out_scale" in operands or problem.out_scale != 1
 
 
 def _result_dtypes(problem: Problem, modes: ScaleModes) -> tuple[np.dtype, ...]:
@@ -173,8 +187,12 @@ def _epilogue_fits(problem: Problem, operands: Operands, layout: Layout) -> bool
         return False
     if problem.amax_axes is not None and (out not in FP8 or layout.batch or problem.amax_axes):
         return False
+    # Only FP8 results have a scale. For others it joins alpha and beta, if nothing comes between.
+    epilogue = problem.activation or "bias" in operands
+    if out not in FP8 and epilogue and _has_out_scale(problem, operands):
+        return False
     if out in COMPLEX:
-        return not problem.activation and "bias" not in operands
+        return not epilogue
     # cuBLASLt's GELU in float64 is right to only ten digits.
     return not (out == F64 and problem.activation == "gelu")
 
