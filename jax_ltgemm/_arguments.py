@@ -126,10 +126,11 @@ def _split_host_numbers(
 
 def _as_array(name: str, value: Any) -> jax.Array:
     if not isinstance(value, jax.Array):
-        complaint = TypeError(
-            f"{name} is of type {type(value).__name__}, but must be an array of numbers. Convert "
-            "it with jnp.asarray."
-        )
+        given = f"of type {type(value).__name__}"
+        if isinstance(value, np.ndarray):
+            given = f"an array of {value.dtype}"
+        wanted = "a number or an array" if name in _SCALARS else "an array"
+        complaint = TypeError(f"{name} is {given}. Pass {wanted} of a numeric type that JAX has.")
         if value is None or isinstance(value, list | tuple | str):
             raise complaint
         try:

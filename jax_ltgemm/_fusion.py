@@ -9,17 +9,24 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from jax_ltgemm._axes import extent
 from jax_ltgemm._call import ScaleMode
 from jax_ltgemm._device import Device
 from jax_ltgemm._dtypes import BF16, COMPLEX, E4M3, F16, F32, F64, FP8, I32, holds, widen
 from jax_ltgemm._layout import Layout
-from jax_ltgemm._problem import FACTORS, Operands, Problem
+from jax_ltgemm._problem import FACTORS, Operands, Problem, sizes_of
 from jax_ltgemm._reference import scaled_along_k
 
 Sources = dict[str, tuple[str, ...]]
 ScaleModes = tuple[ScaleMode, ScaleMode]
 
 _SCALARS: ScaleModes = ("scalar", "scalar")
+_VECTORS: ScaleModes = ("vector", "vector")
+
+# Row scales take a launch for each element of a batch. A launch lasts about as long as an FP8
+# product of this size, so for more than a few of those it is faster to scale afterwards.
+_LAUNCH_FLOPS = 4e9
+_FEW_LAUNCHES = 8
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,7 +55,8 @@ def fusions(
 ) -> Iterator[Fusion]:
     """The ways to run the problem, best first. There are none if it must be dequantised first."""
     modes = _scale_modes(problem, operands, layout, device)
-    if modes and (complete := _complete(problem, operands, layout, modes)):
+    looped = modes == _VECTORS and _is_many_small_products(operands, layout)
+    if modes and not looped and (complete := _complete(problem, operands, layout, modes)):
         yield complete
 
     accumulator = problem.arithmetic.accumulator
@@ -56,6 +64,13 @@ def fusions(
         yield Fusion(False, accumulator, {})
     elif modes:
         yield Fusion(False, accumulator, _scale_sources(operands, layout, modes), modes)
+
+
+def _is_many_small_products(operands: Operands, layout: Layout) -> bool:
+    sizes = sizes_of(operands)
+    count = extent("".join(layout.batch), sizes)
+    flops = 2 * extent(layout.rows + layout.columns + "k", sizes)
+    return isinstance(count * flops, int) and count > _FEW_LAUNCHES and flops < _LAUNCH_FLOPS
 
 
 def _varies(operands: Operands, *names: str) -> set[str]:
@@ -83,7 +98,7 @@ def _scale_modes(
     if _varies(operands, w_scale) - shared - set(layout.columns):
         return None
     if not scaled_along_k(operands):
-        return ("vector", "vector")
+        return _VECTORS
 
     x_axes, w_axes = (operands[s].long_axes if s in operands else "" for s in (x_scale, w_scale))
     if "k" in x_axes + w_axes:
@@ -198,9 +213,9 @@ def _epilogue_fits(problem: Problem, operands: Operands, layout: Layout) -> bool
 
 
 def _bias_fits(given: np.dtype, needed: np.dtype, problem: Problem) -> bool:
-    """A wide bias may be rounded, unless the result is precise enough to show the difference."""
-    may_round = given in (F32, F64) and problem.out_dtype.itemsize <= needed.itemsize
-    return may_round or holds(needed, given)
+    """A wide bias may be rounded to the result's own type, or to bfloat16 beside an FP8 result."""
+    coarsest = BF16 if problem.out_dtype in FP8 else problem.out_dtype
+    return holds(needed, given) or (given in (F32, F64) and needed == coarsest)
 
 
 def _is_float16(value: complex) -> bool:

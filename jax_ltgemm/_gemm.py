@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.sharding import NamedSharding, PartitionSpec
 from jax.typing import ArrayLike, DTypeLike
 
 from jax_ltgemm._arguments import describe
@@ -35,7 +36,7 @@ def gemm(
     out_dtype: DTypeLike | None = None,
     precision: lax.PrecisionLike = None,
     return_amax: bool = False,
-    out_sharding: jax.sharding.NamedSharding | jax.sharding.PartitionSpec | None = None,
+    out_sharding: NamedSharding | PartitionSpec | None = None,
     implementation: Implementation | None = None,
     tuning: Tuning | None = None,
 ) -> Any:
@@ -79,6 +80,10 @@ def gemm(
         ValueError: While lowering, if `implementation="cublaslt"` or `tuning.algorithm` cannot
             be met.
     """
+    if not isinstance(out_sharding, NamedSharding | PartitionSpec | None):
+        raise TypeError(
+            f"out_sharding is {out_sharding!r}. Pass a NamedSharding, a PartitionSpec or None."
+        )
     values = {"a": a, "b": b, "c": c, "bias": bias, "alpha": alpha, "beta": beta}
     values |= {"a_scale": a_scale, "b_scale": b_scale, "out_scale": out_scale}
     problem, arrays, custom_activation = describe(

@@ -44,8 +44,11 @@ def choose_layout(operands: Operands, out_axes: str, *, k_last: bool) -> Layout:
         # A stack of weights stays a batch: as further columns it would come out transposed.
         columns = columns[-1:]
 
+    # The batch keeps the order of an operand that has all its axes. The result can then move.
+    batch_labels = set(axes) - set(rows + columns)
+    order = next(o for o in (w.long_axes, x.long_axes, axes) if batch_labels.issubset(o))
     # Neighbouring batch axes share a stride if they belong to the same operands.
-    rest = (label for label in axes if label not in rows + columns)
+    rest = (label for label in order if label in batch_labels)
     groups = itertools.groupby(rest, lambda label: (label in x.varies, label in w.varies))
     batch = tuple("".join(group) for _, group in groups)
     return Layout(x_name, w_name, batch, rows, columns, not x_k_last, w_k_last)

@@ -11,6 +11,7 @@ from jax.interpreters import mlir
 from jax_ltgemm import _cublaslt, _device, _reference
 from jax_ltgemm._dtypes import I8
 from jax_ltgemm._plan import NoKernel
+from jax_ltgemm._precision import Preset
 from jax_ltgemm._problem import Operands, Problem, sizes_of
 
 Evaluate = Callable[[Problem, Operands], list[jax.Array]]
@@ -65,7 +66,7 @@ def _lower(
 ) -> Sequence[Any]:
     def function(*arrays: jax.Array) -> list[jax.Array]:
         # As in lax.dot_general, the F64_F64_F64 preset works with 64-bit types switched off.
-        needs_x64 = problem.arithmetic.compute == "64F"
+        needs_x64 = problem.precision is Preset.F64_F64_F64
         with jax.enable_x64(True) if needs_x64 else contextlib.nullcontext():
             return evaluate(problem, problem.label(arrays))
 

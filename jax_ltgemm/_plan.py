@@ -99,7 +99,7 @@ def _describe_call(
         "beta": scalar,
     }
     for name, sources in fusion.sources.items():
-        inputs[name] = buffer(batch if name == "c" else batch_of(*sources), *formats[name])
+        inputs[name] = buffer(batch_of(*sources), *formats[name])
     if fusion.complete and problem.amax_axes is not None:
         results["amax"] = buffer(batch_of(), (1, 1), F32)
 

@@ -67,6 +67,11 @@ def _scale_axes(name: str, scale: Shape, operand: Shape, operand_axes: str) -> s
     if all(size == 1 for size in scale):
         return UNIT * len(scale)
     given = f"{name}_scale has shape {scale}"
+    if len(operand) == 1:
+        raise ValueError(
+            f"{given}, but {name} is a vector, whose scale must be a scalar. Give both a second "
+            "axis of length 1."
+        )
     if len(scale) == 1:
         raise ValueError(
             f"{given}, which is ambiguous. Use scale[:, None] for the rows of a matrix and "

@@ -62,7 +62,7 @@ def _refuse(buffers, attributes):
     assert w.shape[-2:] == ((n, k) if attributes["w_transposed"] else (k, n))
     assert ("bias" in buffers) == attributes["epilogue"].endswith("bias")
     assert ("alpha" in buffers) == ("beta" in buffers)
-    assert "c" not in buffers or buffers["c"].shape == d.shape
+    assert "c" not in buffers or buffers["c"].shape[-2:] == (m, n)
     assert "bias" not in buffers or buffers["bias"].shape[-2:] == (1, n)
 
     axis = attributes["strided_axis"]

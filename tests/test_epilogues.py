@@ -128,6 +128,11 @@ def test_a_float32_bias_is_rounded_no_further_than_to_the_result_type(gemm, out_
     np.testing.assert_array_equal(out, np.tile(bias.astype(out_dtype), (16, 1)))
 
 
+def test_a_float16_c_does_not_narrow_the_bias_of_an_fp8_result(gemm):
+    arguments = operands(16, 32, 32, E4M3) | {"c": integers((16, 32), F16), "out_scale": 2**-10}
+    check(gemm, **arguments, bias=bias_of(32) * 2**15, out_dtype=E4M3, return_amax=True)
+
+
 @pytest.mark.parametrize("dtype", [F32, E4M3], ids=str)
 @pytest.mark.parametrize(
     ("out_dtype", "values", "want"),

@@ -29,6 +29,7 @@ BAD_VALUES = [
     ({"beta": ones(2)}, r"beta has shape \(2,\)"),
     ({"out_scale": ones(4, 1)}, r"out_scale has shape \(4, 1\)"),
     ({"a_scale": ones(4)}, r"a_scale has shape \(4,\).*ambiguous.*None"),
+    ({"a": ones(300), "a_scale": ones(300)}, "a_scale.*a is a vector.*second axis"),
     ({"b_scale": ones(1, 1, 5)}, r"b_scale has shape \(1, 1, 5\).*rank of b"),
     ({"a_scale": ones(4, 2)}, r"a_scale has shape \(4, 2\).*1, 300, or 3 .*Orient"),
     ({"b_scale": ones(5, 1)}, r"b_scale has shape \(5, 1\)"),
@@ -44,7 +45,9 @@ BAD_VALUES = [
 
 BAD_TYPES = [
     ({"a": None}, "a is of type NoneType"),
-    ({"b": [[1.0] * 5] * 300}, "b is of type list.*jnp.asarray"),
+    ({"b": [[1.0] * 5] * 300}, "b is of type list. Pass an array"),
+    ({"b": ones(300, 5, dtype=object)}, "b is an array of object"),
+    ({"out_sharding": "x"}, "out_sharding is 'x'.*PartitionSpec"),
     ({"a": ones(4, 300, dtype=I32)}, "a has type int32.*bfloat16.*astype"),
     ({"b": ones(300, 5, dtype=jnp.float8_e4m3fnuz)}, "b has type float8_e4m3fnuz"),
     ({"alpha": "2"}, "alpha is of type str"),

@@ -145,6 +145,27 @@ def test_a_mapped_bias_is_fused_beside_mapped_weights_and_else_follows_one_produ
     assert alone.call.results["d"].shape == (64, 32)
 
 
+def test_many_small_scaled_products_share_one_launch():
+    def lowered(batch, size):
+        matrices = spec((batch, size, size), E4M3)
+        return lower_gemm(
+            a=matrices, b=matrices, transpose_b=True, a_scale=spec((batch, 1, 1), F32)
+        )
+
+    assert lowered(1024, 64).call.strided_axis == 0
+    assert lowered(4, 64).call.x_scale_mode == lowered(16, 2048).call.x_scale_mode == "vector"
+
+
+def test_a_shared_c_is_not_repeated_over_the_batch():
+    matrices = spec((5, 64, 64), BF16)
+    assert not lower_gemm(a=matrices, b=matrices, c=spec((64, 64), BF16)).ops
+
+
+def test_mapping_an_inner_batch_axis_moves_no_operand():
+    matrices = spec((4, 5, 64, 64), BF16)
+    assert "transpose" not in lower(jax.vmap(lt.gemm, 1), matrices, matrices).text.split("@ltg")[0]
+
+
 def test_broadcasting_that_no_single_stride_covers_still_copies_nothing():
     lowered = lower_gemm(a=spec((2, 7, 64, 128), BF16), b=spec((7, 128, 32), BF16))
     assert lowered.call.strided_axis == 1 and not lowered.ops

@@ -142,6 +142,15 @@ def test_batched_fp8(gemm, a_scale, b_scale, b_batch):
     check(gemm, a=a, b=b, a_scale=distinct(a_scale), b_scale=b_scale, bias=bias_of(130))
 
 
+def test_many_small_products_with_their_own_scales(gemm):
+    a, b = integers((300, 16, 32), E4M3), integers((300, 32, 24), E4M3)
+    check(gemm, a=a, b=b, a_scale=distinct((300, 1, 1)), b_scale=distinct((300, 1, 24)))
+
+
+def test_a_float64_preset_on_block_scaled_int8_needs_no_x64(gemm):
+    check(gemm, **scaled(4, 8, 256, ("1x128", None), I8), precision="F64_F64_F64")
+
+
 @pytest.mark.parametrize("scale", [(3, 1, 1), (3, 17, 3)])
 def test_a_scale_may_bring_the_batch(gemm, scale):
     a, b = integers((1, 17, 272), E4M3), integers((272, 32), E4M3)
