@@ -52,9 +52,9 @@ def main() -> None:
 
     print(f"{setting}\n\n{report.HEADER}")
     if args.only != "sweep":
-        report.write_races(run_all(chosen, rounds=12, seconds=0.04), setting, args.out)
+        report.write_races(run_all(chosen, rounds=9, seconds=0.05), setting, args.out)
     if args.only != "races":
-        sweep = run_all(races.sweep(args.step), rounds=6, seconds=0.01)
+        sweep = run_all(races.sweep(args.step), rounds=4, seconds=0.04)
         report.write_sweep(sweep, setting, args.out)
     print(f"\nTables and plots are in {args.out}.")
 

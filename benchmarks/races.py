@@ -1,6 +1,7 @@
 """The problems, their targets, and how jax_ltgemm and XLA each spell them."""
 
 import dataclasses
+import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -23,6 +24,7 @@ class Race:
 
     Attributes:
         target: The least that XLA's best time over ours should be.
+        torch_target: The same for PyTorch's time.
         options: `gemm`'s static arguments.
         extras: The shapes of the inputs besides `a` and `b`.
         copies: How many products, on distinct inputs, share one jit. By default, enough to hide
@@ -39,6 +41,7 @@ class Race:
     extras: dict[str, tuple[int, ...]] = dataclasses.field(default_factory=dict)
     copies: int | None = None
     asides: dict[str, Spelling] = dataclasses.field(default_factory=dict)
+    torch_target: float | None = None
 
     @property
     def flops(self) -> int:
@@ -114,7 +117,17 @@ _TN = {"transpose_b": True}
 _BY_HAND = {"padded by hand": _padded_by_hand}
 
 RACES = [
-    *(Race(LAYERS, shape, BF16, _DOT, 0.95) for shape in _LAYER_SHAPES),
+    *(
+        Race(
+            LAYERS,
+            shape,
+            BF16,
+            _DOT,
+            0.95,
+            torch_target=0.95 if math.prod(shape) >= 2**36 else None,
+        )
+        for shape in _LAYER_SHAPES
+    ),
     Race("bf16, 32 in one jit", (256, 256, 256), BF16, _DOT, 0.8, copies=32),
     Race("bf16, alone in a jit", (1024, 1024, 1024), BF16, _DOT, 0.85, copies=1),
     Race("bias + GELU", _GPT2, BF16, _BIAS_GELU, 1.5, {"activation": "gelu"}, {"bias": (3072,)}),
@@ -128,6 +141,7 @@ RACES = [
         0.95,
         _TN | {"precision": FAST},
         {"a_scale": (), "b_scale": ()},
+        torch_target=0.93,
     ),
     Race(
         "FP8 per row, precise",
@@ -137,6 +151,7 @@ RACES = [
         1.5,
         _TN,
         {"a_scale": (8192, 1), "b_scale": (3072, 1)},
+        torch_target=0.93,
     ),
     Race(
         "FP8 128-blocks",

@@ -10,8 +10,8 @@ from benchmarks.races import LAYERS
 from benchmarks.timing import OURS, TORCH, Result
 
 HEADER = (
-    "| Problem | M x N x K | Ours (us) | TFLOP/s | XLA (us) | XLA / ours | Target "
-    "| PyTorch / ours | Notes |\n|---|---|--:|--:|--:|--:|--:|--:|---|"
+    "| Problem | M x N x K | Ours (us) | TFLOP/s | XLA (us) | XLA / ours (target) "
+    "| PyTorch / ours (target) | Notes |\n|---|---|--:|--:|--:|---|---|---|"
 )
 
 
@@ -23,22 +23,28 @@ def _tflops(result: Result, microseconds: float) -> float:
     return result.race.flops / microseconds / 1e6
 
 
+def _ratio(result: Result, peer: str | None, target: float | None) -> str:
+    if peer not in result.microseconds:
+        return ""
+    ratio = result.ratio(peer)
+    if target is None:
+        return f"{ratio:.2f}"
+    return f"{ratio:.2f} ({target}{', **missed**' if ratio < target else ''})"
+
+
 def row(result: Result) -> str:
     race, ours, xla = result.race, result.median(OURS), result.best_xla
     notes = [f"{name}: {result.ratio(name):.2f}" for name in race.asides if xla]
     if xla and len(race.xla) > 1:
         notes.append(f"XLA's best: {xla}")
-    if xla and race.target and result.ratio(xla) < race.target:
-        notes.append("**missed**")
     cells = [
         race.name,
         _shape(result),
         f"{ours:.1f}",
         f"{_tflops(result, ours):.0f}",
         f"{result.median(xla):.1f}" if xla else "",
-        f"{result.ratio(xla):.2f}" if xla else "",
-        f"{race.target or ''}",
-        f"{result.ratio(TORCH):.2f}" if TORCH in result.microseconds else "",
+        _ratio(result, xla, race.target),
+        _ratio(result, TORCH, race.torch_target),
         "; ".join(notes),
     ]
     return f"| {' | '.join(cells)} |"

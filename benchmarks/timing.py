@@ -1,6 +1,7 @@
 """Runs one race: checks every contestant, then times them in turns."""
 
 import dataclasses
+import random
 import statistics
 import time
 from collections.abc import Collection
@@ -46,11 +47,13 @@ def run(race: Race, peers: Collection[str], rounds: int, seconds: float) -> Resu
         sample.check(f"{name} at {race.name} {race.shape}", out)
         calls[name] = max(2, round(seconds / _seconds_per_call(contestant, 3)))
 
-    # A GPU under load slows down as it warms, so each round starts with another contestant.
-    names = list(contestants)
-    microseconds: dict[str, list[float]] = {name: [] for name in names}
-    for turn in range(rounds):
-        for name in names[turn % len(names) :] + names[: turn % len(names)]:
+    # The GPU's clock follows its recent power draw, so a turn inherits some of the one before it.
+    # Hence the changing order, and the half turn that is not timed.
+    order = random.Random(0)
+    microseconds: dict[str, list[float]] = {name: [] for name in contestants}
+    for _ in range(rounds):
+        for name in order.sample(list(contestants), len(contestants)):
+            _seconds_per_call(contestants[name], calls[name] // 2)
             elapsed = _seconds_per_call(contestants[name], calls[name])
             microseconds[name].append(elapsed * 1e6 / len(inputs))
     return Result(race, microseconds)

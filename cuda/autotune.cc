@@ -36,29 +36,28 @@ class Stopwatch {
   Owned<CUevent, CUresult> start_ = MakeEvent(), stop_ = MakeEvent();
 };
 
-// In a model, the weights have left the L2 cache by the time they are next used. Flushing also
-// keeps the GPU busy while the host enqueues the launch, so that the host's time is not counted.
-class CacheFlusher {
+// Device memory from outside XLA's pool. Null if the GPU has none to spare.
+class Scratch {
  public:
-  explicit CacheFlusher(CUstream stream)
-      : stream_(stream), bytes_(2 * size_t(DeviceAttribute(CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE))) {
-    // On a full GPU, timing with a warm cache is better than failing the product.
-    if (Cuda().cuMemAllocAsync(&memory_, bytes_, stream_) != CUDA_SUCCESS) memory_ = 0;
+  Scratch(size_t bytes, CUstream stream) : stream_(stream) {
+    if (!bytes || Cuda().cuMemAllocAsync(&address_, bytes, stream) != CUDA_SUCCESS) address_ = 0;
   }
-  CacheFlusher(const CacheFlusher&) = delete;
-  ~CacheFlusher() {
-    if (memory_) Cuda().cuMemFreeAsync(memory_, stream_);
+  Scratch(const Scratch&) = delete;
+  ~Scratch() {
+    if (address_) Cuda().cuMemFreeAsync(address_, stream_);
   }
 
-  void Flush() const {
-    if (memory_) Check(Cuda().cuMemsetD32Async(memory_, 0, bytes_ / 4, stream_), "flushing L2");
-  }
+  CUdeviceptr address() const { return address_; }
 
  private:
   CUstream stream_;
-  size_t bytes_;
-  CUdeviceptr memory_ = 0;
+  CUdeviceptr address_ = 0;
 };
+
+size_t ResultBytes(const Problem& problem) {
+  const Problem::Operand& d = problem.operands[kD];
+  return ((problem.batch - 1) * d.batch_stride + problem.m * d.row_length) * d.type->bytes;
+}
 
 float Median(std::vector<float> samples) {
   std::sort(samples.begin(), samples.end());
@@ -70,10 +69,25 @@ float Median(std::vector<float> samples) {
 std::vector<float> TimeCandidates(Matmul& matmul, const std::vector<Candidate>& candidates,
                                   const Pointers& pointers, const HostScalars& host_scalars,
                                   CUstream stream) {
+  // A product in place would add to its own c on every run, so it is timed on another result.
+  const bool in_place = pointers[kC] == pointers[kD];
+  const Scratch result(in_place ? ResultBytes(matmul.problem()) : 0, stream);
+  if (in_place && !result.address()) return {};
+  Pointers timed = pointers;
+  if (in_place) timed[kD] = reinterpret_cast<void*>(result.address());
   auto launch = [&](size_t i) {
-    matmul.Launch(candidates[i].algorithm, pointers, host_scalars, stream);
+    matmul.Launch(candidates[i].algorithm, timed, host_scalars, stream);
   };
-  const CacheFlusher flusher(stream);
+
+  // In a model, the weights have left the L2 cache by the time they are next used. Flushing also
+  // keeps the GPU busy while the host enqueues a launch, so that the host's time is not counted.
+  const size_t filler_bytes = 2 * size_t(DeviceAttribute(CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE));
+  const Scratch filler(filler_bytes, stream);
+  auto flush = [&] {
+    if (!filler.address()) return;
+    Check(Cuda().cuMemsetD32Async(filler.address(), 0, filler_bytes / 4, stream), "flushing L2");
+  };
+
   std::vector<Stopwatch> stopwatches(candidates.size());
   std::vector<std::vector<float>> samples(candidates.size());
   std::vector<float> medians(candidates.size(), 0);
@@ -85,12 +99,12 @@ std::vector<float> TimeCandidates(Matmul& matmul, const std::vector<Candidate>& 
     if (round >= kFewestRounds && spent > kBudgetMicroseconds) break;
     const float best = *std::min_element(medians.begin(), medians.end());
     // A head start for the host, or the first candidate would be charged for its delay.
-    for (size_t i = 0; i < candidates.size(); ++i) flusher.Flush();
+    for (size_t i = 0; i < candidates.size(); ++i) flush();
     std::vector<size_t> running;
     for (size_t i = 0; i < candidates.size(); ++i) {
       if (round >= kFewestRounds && medians[i] > kHopeless * best) continue;
       running.push_back(i);
-      flusher.Flush();
+      flush();
       stopwatches[i].Enqueue(stream, [&] { launch(i); });
     }
     Check(Cuda().cuStreamSynchronize(stream), "timing algorithms");

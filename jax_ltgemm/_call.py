@@ -25,6 +25,7 @@ from jax_ltgemm._tuning import Tuning
 
 # The suffix changes whenever the buffers or attributes do, so that stale executables fail to load.
 TARGET = "ltgemm_matmul_v1"
+WORKSPACE_ALIGNMENT = 256
 
 ScaleMode = Literal["scalar", "vector", "1x128", "128x128"]
 Buffers = Mapping[str, jax.ShapeDtypeStruct]
@@ -36,6 +37,7 @@ class Call:
 
     Attributes:
         scalars: alpha and beta in the accumulator's type, unless there are operands of those names.
+        in_place: `d` takes the memory of `c`.
         strided_axis: The batch axis that one launch covers, or -1. The handler loops over the rest.
         max_rows: The most rows of `d` that one launch covers.
     """
@@ -50,9 +52,14 @@ class Call:
     x_scale_mode: ScaleMode
     w_scale_mode: ScaleMode
     scalars: np.ndarray
+    in_place: bool
     strided_axis: int
     max_rows: int
     tuning: Tuning
+
+    @property
+    def workspace_limit(self) -> int:
+        return self.tuning.workspace_bytes // WORKSPACE_ALIGNMENT * WORKSPACE_ALIGNMENT
 
     def attributes(self) -> dict[str, Any]:
         tuning = self.tuning
@@ -63,7 +70,7 @@ class Call:
             "strided_axis": self.strided_axis,
             "max_rows": self.max_rows,
             "autotune": tuning.autotune,
-            "workspace_limit": tuning.workspace_bytes,
+            "workspace_limit": self.workspace_limit,
             "sm_count": tuning.sm_count,
             "algorithm": -1 if tuning.algorithm is None else tuning.algorithm,
         }
@@ -93,6 +100,7 @@ def scale_shape(mode: ScaleMode, outer: Size, k: Size) -> tuple[Size, Size]:
 
 def launch(call: Call, operands: Mapping[str, jax.Array]) -> dict[str, jax.Array]:
     """Emits the call."""
-    matmul = jax.ffi.ffi_call(TARGET, list(call.results.values()))
+    aliases = {list(call.operands).index("c"): 0} if call.in_place else None
+    matmul = jax.ffi.ffi_call(TARGET, list(call.results.values()), input_output_aliases=aliases)
     results = matmul(*(operands[name] for name in call.operands), **call.attributes())
     return dict(zip(call.results, results, strict=True))

@@ -6,8 +6,8 @@ import math
 import jax
 import numpy as np
 
-from jax_ltgemm._axes import Size, extent, round_up
-from jax_ltgemm._call import Call, scale_shape
+from jax_ltgemm._axes import Labelled, Size, extent, round_up
+from jax_ltgemm._call import WORKSPACE_ALIGNMENT, Call, scale_shape
 from jax_ltgemm._device import Device
 from jax_ltgemm._dtypes import E5M2, EIGHT_BIT, F32, FP8, I8
 from jax_ltgemm._fusion import Fusion, fusions
@@ -20,7 +20,6 @@ _INT32_MAX = 2**31 - 1
 _MAX_ROWS = 2**30
 # cuBLAS 13.0.2 to 13.2.0 refuses int8 with more rows than this, or with a batch.
 _MAX_INT8_ROWS = 2**16
-_WORKSPACE_ALIGNMENT = 256
 
 
 class NoKernel(Exception):
@@ -54,7 +53,7 @@ def make_plan(problem: Problem, operands: Operands, device: Device, tuning: Tuni
         if workspace is None:
             continue
         if workspace:
-            size = round_up(workspace, _WORKSPACE_ALIGNMENT)
+            size = round_up(workspace, WORKSPACE_ALIGNMENT)
             results = {**call.results, "workspace": jax.ShapeDtypeStruct((size,), np.uint8)}
             call = dataclasses.replace(call, results=results)
         return Plan(layout, fusion, call)
@@ -116,10 +115,16 @@ def _describe_call(
         x_scale_mode=x_mode,
         w_scale_mode=w_mode,
         scalars=np.array([fusion.alpha, fusion.beta], arithmetic.accumulator),
+        in_place=inputs.get("c") == results["d"] and _is_made_anew(operands["c"], inputs["c"]),
         strided_axis=-1 if int8 or x_mode != "scalar" else _longest_axis(batch),
         max_rows=_MAX_INT8_ROWS if int8 else _MAX_ROWS,
         tuning=tuning,
     )
+
+
+def _is_made_anew(operand: Labelled, buffer: jax.ShapeDtypeStruct) -> bool:
+    """Overwriting the caller's own array would make XLA copy it first."""
+    return (operand.array.size, operand.array.dtype) != (math.prod(buffer.shape), buffer.dtype)
 
 
 def _longest_axis(batch: list[Size]) -> int:
@@ -150,7 +155,7 @@ def _workspace_bytes(call: Call, device: Device) -> int | None:
     tuning = call.tuning
     sizes = [size for buffer in call.operands.values() for size in buffer.shape]
     if device.ask is None or not all(isinstance(size, int) for size in sizes):
-        return tuning.workspace_bytes
+        return call.workspace_limit
     needs = device.ask(call)
     if not needs:
         return None

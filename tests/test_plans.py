@@ -126,6 +126,25 @@ def test_xla_compiles_nothing_around_the_call(in_axes, transposes):
     assert not re.search(r" (copy|transpose|fusion|while|broadcast)\(", text)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("dtype", "extras"),
+    [
+        (BF16, {"bias": spec((3072,), BF16), "c": spec((4096, 3072), BF16)}),
+        (BF16, {"c": spec((4096, 1), BF16)}),
+        (E4M3, {"a_scale": spec((4096, 1), F32), "b_scale": spec((3072, 1), F32)}),
+        (E4M3, {"a_scale": spec((4096, 8), F32), "b_scale": spec((24, 8), F32)}),
+        (I8, {}),
+    ],
+    ids=["addends", "broadcast c", "rows", "blocks", "int8"],
+)
+def test_a_fused_product_needs_only_its_scales_and_workspace(dtype, extras):
+    arrays = {"a": spec((4096, 1024), dtype), "b": spec((3072, 1024), dtype)} | extras
+    options = {"transpose_b": True, "tuning": lt.Tuning(workspace_bytes=2**20)}
+    compiled = jax.jit(lambda arrays: lt.gemm(**arrays, **options)).lower(arrays).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes <= 2**20 + 4096 * 8 * 4 + 4096
+
+
 @pytest.mark.parametrize("matrix_first", [False, True])
 def test_mapped_vectors_become_one_matrix_product(matrix_first):
     def function(w, xs):

@@ -113,6 +113,10 @@ def test_a_wide_c_is_not_rounded_first_and_does_not_widen_the_result(gemm):
     assert check(gemm, **arguments, c=c).dtype == BF16
 
 
+def test_a_broadcast_c_is_added_once(gemm):
+    check(gemm, **operands(264, 144, 72, BF16), c=integers((264, 1), BF16))  # Tuned here, in place.
+
+
 def test_a_donated_c_is_added_once(gemm):
     arguments = operands(264, 136, 72, BF16)  # No other test has this shape, so it is tuned here.
     c = integers((264, 136), BF16)
