@@ -26,6 +26,7 @@ constexpr Named<Slot> kSlotNames[] = {
     {"w", kW},
     {"c", kC},
     {"bias", kBias},
+    {"aux", kAux},
     {"x_scale", kXScale},
     {"w_scale", kWScale},
     {"d_scale", kDScale},
@@ -47,9 +48,11 @@ constexpr Named<int64_t> kComputes[] = {
 };
 
 constexpr Named<int64_t> kEpilogues[] = {
-    {"default", CUBLASLT_EPILOGUE_DEFAULT}, {"bias", CUBLASLT_EPILOGUE_BIAS},
-    {"relu", CUBLASLT_EPILOGUE_RELU},       {"relu_bias", CUBLASLT_EPILOGUE_RELU_BIAS},
-    {"gelu", CUBLASLT_EPILOGUE_GELU},       {"gelu_bias", CUBLASLT_EPILOGUE_GELU_BIAS},
+    {"default", CUBLASLT_EPILOGUE_DEFAULT},   {"bias", CUBLASLT_EPILOGUE_BIAS},
+    {"relu", CUBLASLT_EPILOGUE_RELU},         {"relu_bias", CUBLASLT_EPILOGUE_RELU_BIAS},
+    {"gelu", CUBLASLT_EPILOGUE_GELU},         {"gelu_bias", CUBLASLT_EPILOGUE_GELU_BIAS},
+    {"gelu_aux", CUBLASLT_EPILOGUE_GELU_AUX}, {"gelu_aux_bias", CUBLASLT_EPILOGUE_GELU_AUX_BIAS},
+    {"dgelu", CUBLASLT_EPILOGUE_DGELU},
 };
 
 constexpr Named<int64_t> kScaleModes[] = {

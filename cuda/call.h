@@ -33,6 +33,7 @@ enum Slot {
   kW,
   kC,
   kBias,
+  kAux,
   kXScale,
   kWScale,
   kDScale,

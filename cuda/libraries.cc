@@ -8,7 +8,7 @@
 namespace ltgemm {
 namespace {
 
-std::atomic<const CublasLt*> cublas_lt{nullptr};
+std::atomic<int> cuda_major{0};
 
 }  // namespace
 
@@ -23,14 +23,11 @@ void* SharedLibrary::Find(const char* symbol) const {
   return address;
 }
 
-void LoadCublasLt(int cuda_major) {
-  cublas_lt = new CublasLt("libcublasLt.so." + std::to_string(cuda_major));
-}
+void SelectCuda(int major) { cuda_major = major; }
 
 const CublasLt& Lt() {
-  const CublasLt* loaded = cublas_lt;
-  if (!loaded) throw Failure("cuBLASLt has not been loaded");
-  return *loaded;
+  static const CublasLt* library = new CublasLt("libcublasLt.so." + std::to_string(cuda_major));
+  return *library;
 }
 
 const Driver& Cuda() {

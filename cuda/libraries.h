@@ -86,8 +86,9 @@ struct Driver : SharedLibrary {
       reinterpret_cast<decltype(&::cuEventElapsedTime)>(Find("cuEventElapsedTime"));
 };
 
-// Opens the cuBLASLt of this CUDA major version: the copy that JAX loaded, if it has done so.
-void LoadCublasLt(int cuda_major);
+// Names the CUDA major version whose cuBLASLt `Lt` opens on first use. If JAX has loaded that
+// library by then, it is the same copy.
+void SelectCuda(int major);
 const CublasLt& Lt();
 const Driver& Cuda();
 

@@ -9,6 +9,7 @@ namespace {
 
 constexpr std::pair<Slot, cublasLtMatmulDescAttributes_t> kPointerAttributes[] = {
     {kBias, CUBLASLT_MATMUL_DESC_BIAS_POINTER},
+    {kAux, CUBLASLT_MATMUL_DESC_EPILOGUE_AUX_POINTER},
     {kWScale, CUBLASLT_MATMUL_DESC_A_SCALE_POINTER},
     {kXScale, CUBLASLT_MATMUL_DESC_B_SCALE_POINTER},
     {kDScale, CUBLASLT_MATMUL_DESC_D_SCALE_POINTER},
@@ -111,6 +112,10 @@ Matmul::Matmul(const Problem& p, const Pointers& pointers)
   if (p.Has(kBias)) {
     Set<int32_t>(CUBLASLT_MATMUL_DESC_BIAS_DATA_TYPE, p.operands[kBias].type->cuda);
     Set<int64_t>(CUBLASLT_MATMUL_DESC_BIAS_BATCH_STRIDE, p.operands[kBias].batch_stride);
+  }
+  if (p.Has(kAux)) {
+    Set<int64_t>(CUBLASLT_MATMUL_DESC_EPILOGUE_AUX_LD, p.operands[kAux].row_length);
+    Set<int64_t>(CUBLASLT_MATMUL_DESC_EPILOGUE_AUX_BATCH_STRIDE, p.operands[kAux].batch_stride);
   }
   // The heuristic reads alignments off these pointers, so show it the worst that a launch can have.
   Pointers worst = pointers;

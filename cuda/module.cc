@@ -41,11 +41,6 @@ class DeviceScope {
   CUdevice device_;
 };
 
-size_t Load(int cuda_major) {
-  LoadCublasLt(cuda_major);
-  return Lt().cublasLtGetVersion();
-}
-
 std::vector<std::vector<Candidate>> Query(int ordinal, const Shapes& shapes, nb::dict attributes) {
   Call call;
   call.ReadAttributes(PythonAttributes{attributes});
@@ -89,7 +84,8 @@ NB_MODULE(_extension, module) {
       .def_ro("during_capture", &Choice::during_capture);
 
   module.def("handler", [] { return nb::capsule(reinterpret_cast<void*>(LtgemmMatmul)); });
-  module.def("load", &Load);
+  module.def("select_cuda", &SelectCuda);
+  module.def("cublas_version", [] { return Lt().cublasLtGetVersion(); });
   module.def("query", &Query);
   module.def("choices", &ListChoices);
 }

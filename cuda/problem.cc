@@ -8,6 +8,8 @@ namespace {
 constexpr int64_t kInt32Max = std::numeric_limits<int32_t>::max();
 // No kernel asks for more. Telling larger alignments apart would only tune one problem twice.
 constexpr int64_t kFullAlignment = 16;
+// The bit that the epilogues with an auxiliary matrix share.
+constexpr int64_t kAuxEpilogues = CUBLASLT_EPILOGUE_GELU_AUX & CUBLASLT_EPILOGUE_DGELU;
 
 int64_t CeilDiv(int64_t a, int64_t b) { return (a + b - 1) / b; }
 
@@ -43,7 +45,8 @@ int64_t Depth(const Call& call) {
 // Elements from one row of the result to the next, in the buffers that have such rows.
 int64_t RowStride(const Call& call, int slot) {
   if (slot == kX && call.settings.x_transposed) return 1;
-  return slot == kX || slot == kC || slot == kD ? call.buffers[slot].columns() : 0;
+  const bool has_rows = slot == kX || slot == kC || slot == kAux || slot == kD;
+  return has_rows ? call.buffers[slot].columns() : 0;
 }
 
 int64_t Alignment(const Call& call, int slot) {
@@ -69,7 +72,7 @@ void ValidateBatch(const Call& call) {
       Require(buffer.dims[axis] == 1 || buffer.dims[axis] == d.dims[axis],
               "the batch axes do not broadcast");
     }
-    Require(slot <= kBias || slot == kD || buffer.Stride(call.strided_axis) == 0,
+    Require(slot <= kAux || slot == kD || buffer.Stride(call.strided_axis) == 0,
             "only matrices and the bias can vary within a strided batch");
   }
 }
@@ -87,6 +90,7 @@ void Validate(const Call& call) {
   Require(HasMatrix(buffers[kX], m, k, settings.x_transposed) &&
               HasMatrix(buffers[kW], k, n, settings.w_transposed) &&
               (!buffers[kC] || HasMatrix(buffers[kC], m, n)) &&
+              (!buffers[kAux] || HasMatrix(buffers[kAux], m, n)) &&
               (!buffers[kBias] || HasMatrix(buffers[kBias], 1, n)),
           "the shapes do not agree");
   Require(ScaleFits(buffers[kXScale], settings.x_scale_mode, m, k) &&
@@ -94,6 +98,9 @@ void Validate(const Call& call) {
           "a scale does not fit its mode");
   Require(bool(buffers[kBias]) == bool(settings.epilogue & CUBLASLT_EPILOGUE_BIAS),
           "the bias does not fit the epilogue");
+  Require(bool(buffers[kAux]) == bool(settings.epilogue & kAuxEpilogues) &&
+              (!buffers[kAux] || buffers[kAux].type == buffers[kD].type),
+          "aux does not fit the epilogue");
   Require(bool(buffers[kAlpha]) == bool(buffers[kBeta]), "alpha and beta must come together");
 
   Require(call.max_rows > 0, "max_rows must be positive");

@@ -22,7 +22,7 @@ from jax_ltgemm._dtypes import (
 from jax_ltgemm._precision import FP8_PRESETS, Precision, parse_precision
 from jax_ltgemm._problem import Problem
 from jax_ltgemm._reference import ACTIVATIONS
-from jax_ltgemm._shapes import label_axes
+from jax_ltgemm._shapes import LabelAxes
 from jax_ltgemm._tuning import Tuning
 
 _SCALARS = ("alpha", "beta", "out_scale", "a_scale", "b_scale")
@@ -30,26 +30,24 @@ _SCALARS = ("alpha", "beta", "out_scale", "a_scale", "b_scale")
 
 def describe(
     values: Mapping[str, Any],
+    label_axes: LabelAxes,
     *,
-    activation: Any,
-    transpose_a: bool,
-    transpose_b: bool,
-    out_dtype: Any,
-    precision: Any,
-    return_amax: bool,
-    implementation: Any,
-    tuning: Any,
-) -> tuple[Problem, dict[str, jax.Array], Callable[[jax.Array], jax.Array] | None]:
-    """The problem, its operands by name, and the activation if it is one that cannot be fused.
+    activation: Any = None,
+    out_dtype: Any = None,
+    precision: Any = None,
+    return_amax: bool = False,
+    implementation: Any = None,
+    tuning: Any = None,
+) -> tuple[Problem, list[jax.Array], Callable[[jax.Array], jax.Array] | None]:
+    """The problem, its operands, and the activation if it is one that cannot be fused.
 
     `values` holds the arguments that are arrays or numbers.
     """
-    _check_flags(transpose_a=transpose_a, transpose_b=transpose_b, return_amax=return_amax)
-    _check_steering(implementation, tuning)
+    check_steering(implementation, tuning)
     fused, custom = _parse_activation(activation)
     host, arrays = _split_host_numbers(values)
     shapes = {name: array.shape for name, array in arrays.items()}
-    axes, out_axes = label_axes(shapes, transpose_a, transpose_b)
+    axes, out_axes = label_axes(shapes)
 
     dtypes = _promote(arrays["a"], arrays["b"])
     if dtypes[0] not in COMPLEX:
@@ -79,10 +77,10 @@ def describe(
         implementation=implementation,
         tuning=tuning,
     )
-    return problem, arrays, custom
+    return problem, list(arrays.values()), custom
 
 
-def _check_flags(**flags: object) -> None:
+def check_flags(**flags: object) -> None:
     for name, flag in flags.items():
         if not isinstance(flag, bool | np.bool_):
             raise TypeError(
@@ -90,7 +88,7 @@ def _check_flags(**flags: object) -> None:
             )
 
 
-def _check_steering(implementation: object, tuning: object) -> None:
+def check_steering(implementation: object, tuning: object) -> None:
     if implementation not in (None, "cublaslt", "xla"):
         raise ValueError(f'implementation is {implementation!r}. Pass None, "cublaslt" or "xla".')
     if not isinstance(tuning, Tuning | None):
@@ -120,11 +118,11 @@ def _split_host_numbers(
         if name in _SCALARS and isinstance(value, int | float | complex | np.number):
             host[name] = complex(value) if np.iscomplexobj(value) else float(value.real)
         else:
-            arrays[name] = _as_array(name, value)
+            arrays[name] = (as_operand if name in ("a", "b") else as_array)(name, value)
     return host, arrays
 
 
-def _as_array(name: str, value: Any) -> jax.Array:
+def as_array(name: str, value: Any) -> jax.Array:
     if not isinstance(value, jax.Array):
         given = f"of type {type(value).__name__}"
         if isinstance(value, np.ndarray):
@@ -146,13 +144,17 @@ def _names(dtypes: tuple[np.dtype, ...]) -> str:
     return ", ".join(dtype.name for dtype in dtypes)
 
 
+def as_operand(name: str, value: Any) -> jax.Array:
+    operand = as_array(name, value)
+    if operand.dtype not in OPERAND_TYPES:
+        raise TypeError(
+            f"{name} has type {operand.dtype}, but must be one of {_names(OPERAND_TYPES)}. "
+            "Convert it with astype."
+        )
+    return operand
+
+
 def _promote(a: jax.Array, b: jax.Array) -> tuple[np.dtype, np.dtype]:
-    for name, operand in (("a", a), ("b", b)):
-        if operand.dtype not in OPERAND_TYPES:
-            raise TypeError(
-                f"{name} has type {operand.dtype}, but must be one of {_names(OPERAND_TYPES)}. "
-                "Convert it with astype."
-            )
     if a.dtype == b.dtype or (a.dtype in FP8 and b.dtype in FP8):
         return a.dtype, b.dtype
     # bfloat16 holds both FP8 and int8.

@@ -1,7 +1,7 @@
 """Arrays whose axes carry one-letter labels, as in an einsum.
 
-`m`, `n` and `k` are the axes of the product. `M`, `N` and `K` are the same axes of a scale, in
-blocks of 128. `_` is an axis of length 1 that broadcasts. Any other letter is a batch axis.
+A label that the result lacks is contracted, and `_` is an axis of length 1 that broadcasts. With
+scales, the matrix axes are `m`, `n` and `k`; `M`, `N` and `K` are the same in blocks of 128.
 """
 
 import dataclasses
@@ -21,7 +21,7 @@ Sizes = Mapping[str, Size]
 
 
 def fresh_labels(used: str = "") -> Iterator[str]:
-    """Batch labels that are not in `used`."""
+    """Labels that are not in `used`, nor among those of a matrix."""
     letters = filter(str.islower, map(chr, itertools.count()))
     return (label for label in letters if label not in "mnk" + used)
 
@@ -39,10 +39,15 @@ def extent(labels: Iterable[str], sizes: Sizes) -> Size:
     return math.prod(sizes[label] for label in labels)
 
 
+@jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Labelled:
     array: jax.Array
-    axes: str
+    axes: str = dataclasses.field(metadata={"static": True})
+
+    @property
+    def labels(self) -> str:
+        return self.axes.replace(UNIT, "")
 
     @property
     def long_axes(self) -> str:
@@ -62,7 +67,7 @@ class Labelled:
         """
         array, axes = self.array, list(self.axes)
         for index, label in enumerate(self.axes):
-            if label.isupper() and label not in target:
+            if label.isupper() and label.lower() in target:
                 axes[index] = label.lower()
                 array = _repeat_blocks(array, index, sizes[label.lower()])
         array = array.squeeze([i for i, label in enumerate(axes) if label not in target])

@@ -7,6 +7,7 @@ Every buffer but the workspace has the batch axes of `d`, each of full length or
     x                           [M, K], or [K, M] if `x_transposed`
     w                           [K, N], or [N, K] if `w_transposed`
     c, d                        [M, N]
+    aux                         [M, N]: GELU's argument, which gelu_aux writes and dgelu reads
     bias                        [1, N]
     x_scale, w_scale            see `scale_shape`
     alpha, beta, d_scale, amax  [1, 1]

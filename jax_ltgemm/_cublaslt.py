@@ -7,14 +7,13 @@ from jax import lax
 from jax_ltgemm import _call, _reference
 from jax_ltgemm._axes import Labelled, extent
 from jax_ltgemm._device import Device
-from jax_ltgemm._plan import NoKernel, Plan, check_types, make_plan
+from jax_ltgemm._plan import NoKernel, Plan, make_plan
 from jax_ltgemm._problem import Operands, Problem, sizes_of
 from jax_ltgemm._tuning import default_tuning
 
 
 def evaluate(problem: Problem, operands: Operands, device: Device) -> list[jax.Array]:
     """What `_reference.evaluate` gives, with the product in cuBLASLt. Raises `NoKernel`."""
-    check_types(operands["a"].array.dtype, operands["b"].array.dtype)
     tuning = problem.tuning or default_tuning()
     try:
         plan = make_plan(problem, operands, device, tuning)
@@ -28,14 +27,19 @@ def evaluate(problem: Problem, operands: Operands, device: Device) -> list[jax.A
     results = _call.launch(plan.call, buffers)
 
     layout, sizes = plan.layout, sizes_of(operands)
-    d = results["d"][..., : extent(layout.rows, sizes), : extent(layout.columns, sizes)]
-    product = Labelled(d.reshape([sizes[a] for a in layout.result_axes]), layout.result_axes)
+
+    def unfold(name: str) -> Labelled:
+        matrices = results[name][..., : extent(layout.rows, sizes), : extent(layout.columns, sizes)]
+        shape = [sizes[label] for label in layout.result_axes]
+        return Labelled(matrices.reshape(shape), layout.result_axes)
+
     if plan.fusion.complete:
         amax = [results["amax"].reshape(())] if "amax" in results else []
-        return [product.spread(problem.out_axes, sizes), *amax]
+        aux = [unfold("aux").spread(problem.out_axes, sizes)] if problem.aux else []
+        return [unfold("d").spread(problem.out_axes, sizes), *amax, *aux]
     applied = {name for names in plan.fusion.sources.values() for name in names}
     remaining = {name: operand for name, operand in operands.items() if name not in applied}
-    return _reference.finish(problem, product, remaining)
+    return _reference.finish(problem, unfold("d"), remaining)
 
 
 def _fill(name: str, plan: Plan, operands: Operands) -> jax.Array:
@@ -63,16 +67,17 @@ def _fill(name: str, plan: Plan, operands: Operands) -> jax.Array:
 def _matrix_labels(name: str, plan: Plan) -> tuple[str, str]:
     """The labels that make up the last two axes of a buffer."""
     layout, call = plan.layout, plan.call
-    rows, columns = layout.rows, layout.columns
+    rows, columns, depth = layout.rows, layout.columns, layout.depth
 
     def scale(mode: _call.ScaleMode, outer: str) -> tuple[str, str]:
         layouts = {"vector": ("", outer), "1x128": ("K", outer), "128x128": (outer.upper(), "K")}
         return layouts.get(mode, ("", ""))
 
     return {
-        "x": ("k", rows) if layout.x_transposed else (rows, "k"),
-        "w": (columns, "k") if layout.w_transposed else ("k", columns),
+        "x": (depth, rows) if layout.x_transposed else (rows, depth),
+        "w": (columns, depth) if layout.w_transposed else (depth, columns),
         "c": (rows, columns),
+        "aux": (rows, columns),
         "bias": ("", columns),
         "x_scale": scale(call.x_scale_mode, rows),
         "w_scale": scale(call.w_scale_mode, columns),

@@ -1,8 +1,9 @@
 """The GPU and library that a product is planned for, and the loading of the extension."""
 
+import contextlib
 import dataclasses
 import functools
-import importlib
+import importlib.util
 import re
 from collections.abc import Callable
 from types import ModuleType
@@ -42,6 +43,20 @@ def current_device() -> Device:
     return _open(jax.local_devices(backend="cuda")[0]) if "cuda" in backends() else ASSUMED_H100
 
 
+def register_early() -> None:
+    """Lets a deserialised export run in a process that lowers nothing. It starts no backend."""
+    for major in (12, 13):
+        if importlib.util.find_spec(f"jax_cuda{major}_plugin"):
+            # A missing extension is reported by `_open`, if a GPU turns up.
+            with contextlib.suppress(ImportError):
+                _register(importlib.import_module("jax_ltgemm._extension"), major)
+
+
+def _register(extension: ModuleType, cuda_major: int) -> None:
+    extension.select_cuda(cuda_major)
+    jax.ffi.register_ffi_target(TARGET, extension.handler(), platform="CUDA")
+
+
 @functools.cache
 def _open(gpu: jax.Device) -> Device:
     try:
@@ -56,8 +71,9 @@ def _open(gpu: jax.Device) -> Device:
     (cuda_version,) = re.findall(r"cuda (\d+)", gpu.client.platform_version)
     major = int(cuda_version) // 1000
     remedy = f"Install jax_ltgemm with its cuda{major} extra."
+    _register(extension, major)
     try:
-        version = extension.load(major)
+        version = extension.cublas_version()
     except RuntimeError as error:
         raise RuntimeError(f"jax_ltgemm cannot load cuBLASLt: {error}. {remedy}") from error
     cublas = (version // 10000, version // 100 % 100, version % 100)
@@ -67,7 +83,6 @@ def _open(gpu: jax.Device) -> Device:
             f"{_dotted(cublas)}. {remedy}"
         )
 
-    jax.ffi.register_ffi_target(TARGET, extension.handler(), platform="CUDA")
     capability = tuple(map(int, gpu.compute_capability.split(".")))
     ask = functools.partial(_ask, extension, gpu.local_hardware_id)
     return Device(gpu.device_kind, capability, cublas, ask)

@@ -19,7 +19,10 @@ class Choice:
 def handler() -> object:
     """The FFI handler, as a capsule."""
 
-def load(cuda_major: int, /) -> int:
+def select_cuda(major: int, /) -> None:
+    """Names the CUDA version whose libraries are opened on first use."""
+
+def cublas_version() -> int:
     """Opens cuBLASLt and returns its version, as major * 10000 + minor * 100 + patch."""
 
 def query(

@@ -28,6 +28,8 @@ _VECTORS: ScaleModes = ("vector", "vector")
 _LAUNCH_FLOPS = 4e9
 _FEW_LAUNCHES = 8
 
+_AUX_ALIGNMENT = 8  # Elements in a row.
+
 
 @dataclasses.dataclass(frozen=True)
 class Fusion:
@@ -69,7 +71,7 @@ def fusions(
 def _is_many_small_products(operands: Operands, layout: Layout) -> bool:
     sizes = sizes_of(operands)
     count = extent("".join(layout.batch), sizes)
-    flops = 2 * extent(layout.rows + layout.columns + "k", sizes)
+    flops = 2 * extent(layout.rows + layout.columns + layout.depth, sizes)
     return isinstance(count * flops, int) and count > _FEW_LAUNCHES and flops < _LAUNCH_FLOPS
 
 
@@ -126,6 +128,8 @@ def _complete(
     out = problem.out_dtype
     if out not in _result_dtypes(problem, modes) or not _epilogue_fits(problem, operands, layout):
         return None
+    if (problem.aux or "out_gelu" in operands) and not _aux_fits(problem, operands, layout):
+        return None
     addends = {name: operands[name].array.dtype for name in _present(operands, "c", "bias")}
     c_dtype, bias_dtype = _addend_dtypes(problem, addends)
     if "c" in addends and not holds(c_dtype, addends["c"]):
@@ -134,6 +138,8 @@ def _complete(
         return None
 
     sources: Sources = {name: (name,) for name in addends}
+    if "out_gelu" in operands:
+        sources["aux"] = ("out_gelu",)
     sources |= _factor_sources(problem, operands, layout, modes)
     folded = 1 if out in FP8 else problem.out_scale
     alpha, beta = problem.alpha * folded, problem.beta * folded if "c" in addends else 0
@@ -210,6 +216,18 @@ def _epilogue_fits(problem: Problem, operands: Operands, layout: Layout) -> bool
         return not epilogue
     # cuBLASLt's GELU in float64 is right to only ten digits.
     return not (out == F64 and problem.activation == "gelu")
+
+
+def _aux_fits(problem: Problem, operands: Operands, layout: Layout) -> bool:
+    """Whether cuBLASLt can write GELU's argument, or read it for the slope."""
+    out, arithmetic = problem.out_dtype, problem.arithmetic
+    if out not in (BF16, F16, F32) or out != arithmetic.dtypes[0] or arithmetic.compute == "16F":
+        return False
+    if "out_gelu" in operands and operands["out_gelu"].array.dtype != out:
+        return False
+    if _varies(operands, "out_gelu") - set(layout.result_axes):
+        return False
+    return extent(layout.columns, sizes_of(operands)) % _AUX_ALIGNMENT == 0
 
 
 def _bias_fits(given: np.dtype, needed: np.dtype, problem: Problem) -> bool:

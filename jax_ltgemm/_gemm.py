@@ -1,21 +1,18 @@
 """`gemm`, the library's one verb."""
 
-import dataclasses
-from collections.abc import Callable, Mapping, Sequence
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
-import jax.numpy as jnp
-import numpy as np
 from jax import lax
 from jax.sharding import NamedSharding, PartitionSpec
 from jax.typing import ArrayLike, DTypeLike
 
-from jax_ltgemm._arguments import describe
-from jax_ltgemm._dtypes import COMPLEX, saturating_cast
-from jax_ltgemm._primitive import bind
-from jax_ltgemm._problem import Implementation, Problem
-from jax_ltgemm._reference import amax
+from jax_ltgemm._arguments import check_flags, describe
+from jax_ltgemm._problem import Implementation
+from jax_ltgemm._run import run
+from jax_ltgemm._shapes import label_matmul
 from jax_ltgemm._tuning import Tuning
 
 
@@ -47,7 +44,8 @@ def gemm(
         y   = activation(alpha * (a * a_scale) @ (b * b_scale) + beta * c + bias)
         out = cast(out_scale * y)
 
-    Everything around the product is computed in float32 or wider and cast once.
+    Everything around the product is computed in float32 or wider and cast once. Every
+    floating argument has derivatives, forward and reverse, to any order.
 
     Args:
         a, b: Shaped as for `jnp.matmul`. float64, float32, bfloat16, float16, complex64,
@@ -80,59 +78,18 @@ def gemm(
         ValueError: While lowering, if `implementation="cublaslt"` or `tuning.algorithm` cannot
             be met.
     """
-    if not isinstance(out_sharding, NamedSharding | PartitionSpec | None):
-        raise TypeError(
-            f"out_sharding is {out_sharding!r}. Pass a NamedSharding, a PartitionSpec or None."
-        )
+    check_flags(transpose_a=transpose_a, transpose_b=transpose_b, return_amax=return_amax)
     values = {"a": a, "b": b, "c": c, "bias": bias, "alpha": alpha, "beta": beta}
     values |= {"a_scale": a_scale, "b_scale": b_scale, "out_scale": out_scale}
-    problem, arrays, custom_activation = describe(
+    description = describe(
         values,
+        functools.partial(label_matmul, transpose_a=transpose_a, transpose_b=transpose_b),
         activation=activation,
-        transpose_a=transpose_a,
-        transpose_b=transpose_b,
         out_dtype=out_dtype,
         precision=precision,
         return_amax=return_amax,
         implementation=implementation,
         tuning=tuning,
     )
-    if custom_activation is None:
-        results = bind(problem, list(arrays.values()), out_sharding)
-    else:
-        results = _with_activation(custom_activation, problem, arrays, out_sharding)
+    results = run(*description, out_sharding)
     return tuple(results) if return_amax else results[0]
-
-
-def _with_activation(
-    activation: Callable[[jax.Array], jax.Array],
-    problem: Problem,
-    arrays: Mapping[str, jax.Array],
-    out_sharding: Any,
-) -> Sequence[jax.Array]:
-    """Runs the function outside the primitive, because it may close over traced values."""
-    wide = problem.epilogue_dtype
-    inner = dataclasses.replace(
-        problem,
-        operand_axes=tuple(pair for pair in problem.operand_axes if pair[0] != "out_scale"),
-        amax_axes=None,
-        out_scale=1.0,
-        out_dtype=wide,
-    )
-    (z,) = bind(inner, [arrays[name] for name, _ in inner.operand_axes], out_sharding)
-
-    y = activation(z)
-    if not isinstance(y, jax.Array | np.ndarray) or y.shape != z.shape:
-        raise ValueError(
-            f"activation turned shape {z.shape} into {getattr(y, 'shape', type(y).__name__)}, but "
-            "must be elementwise. Apply any other function to gemm's result."
-        )
-    if y.dtype in COMPLEX and wide not in COMPLEX:
-        raise TypeError(f"activation returned {y.dtype}. Pass a complex out_dtype to keep it.")
-    out = y = jnp.asarray(y).astype(wide)
-    if "out_scale" in arrays:
-        out = y * arrays["out_scale"].reshape(()).astype(wide)
-    elif problem.out_scale != 1:
-        out = y * np.asarray(problem.out_scale, wide)
-    out = saturating_cast(out, problem.out_dtype)
-    return [out] if problem.amax_axes is None else [out, amax(y)]

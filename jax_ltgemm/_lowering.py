@@ -2,34 +2,35 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 from jax.interpreters import mlir
 
-from jax_ltgemm import _cublaslt, _device, _reference
+from jax_ltgemm import _cublaslt, _device, _explicit_axes, _meshes, _partitioner, _reference
 from jax_ltgemm._dtypes import I8
-from jax_ltgemm._plan import NoKernel
+from jax_ltgemm._plan import NoKernel, missing_kernel
 from jax_ltgemm._precision import Preset
-from jax_ltgemm._problem import Operands, Problem, sizes_of
-
-Evaluate = Callable[[Problem, Operands], list[jax.Array]]
-
-ON_A_MESH = "products on a mesh run in plain JAX"
+from jax_ltgemm._problem import Evaluate, Operands, Problem, contracted, sizes_of
 
 
 def lower_for_cuda(ctx: mlir.LoweringRuleContext, *args: Any, problem: Problem) -> Sequence[Any]:
-    def evaluate(problem: Problem, operands: Operands) -> list[jax.Array]:
+    whole = _partitioner.is_needed(ctx)
+    obstacle = _partitioner.obstacle(ctx) if whole else None
+
+    def evaluate(problem: Problem, operands: Operands) -> Sequence[jax.Array]:
         if problem.implementation == "xla" or _is_empty(operands) or _xla_wins(problem, operands):
             return _reference.evaluate(problem, operands)
-        if getattr(ctx.module_context.axis_context, "num_devices", 1) > 1:
-            return fall_back(problem, operands, ON_A_MESH)
-        try:
-            return _cublaslt.evaluate(problem, operands, _device.current_device())
-        except NoKernel as reason:
-            return fall_back(problem, operands, str(reason))
+        if reason := obstacle or missing_kernel(*(operands[name].array.dtype for name in "ab")):
+            return fall_back(problem, operands, reason)
+        operands = _reference.apply_a_gelu(operands)
+        if whole:
+            return _partitioner.evaluate(_on_one_device, problem, operands)
+        return _on_one_device(problem, operands)
 
+    if whole and not obstacle:
+        ctx = _partitioner.with_mesh(ctx)
     return _lower(evaluate, ctx, args, problem)
 
 
@@ -51,23 +52,34 @@ def fall_back(
     return _reference.evaluate(problem, operands, out_sharding)
 
 
+def _on_one_device(problem: Problem, operands: Operands) -> list[jax.Array]:
+    try:
+        return _cublaslt.evaluate(problem, operands, _device.current_device())
+    except NoKernel as reason:
+        return fall_back(problem, operands, str(reason))
+
+
 def _is_empty(operands: Operands) -> bool:
     return 0 in sizes_of(operands).values()
 
 
 def _xla_wins(problem: Problem, operands: Operands) -> bool:
-    """XLA fuses scales into its int8 kernels, which cuBLASLt cannot; it is up to twice as fast."""
-    scaled = "a_scale" in operands or "b_scale" in operands
-    return problem.implementation is None and problem.dtypes[0] == I8 and scaled
+    # XLA fuses scales into its int8 kernels, which cuBLASLt cannot; it is up to twice as fast.
+    scaled_int8 = problem.dtypes[0] == I8 and ("a_scale" in operands or "b_scale" in operands)
+    # With nothing to sum, it is an elementwise product that XLA can fuse into its neighbours.
+    elementwise = not contracted(operands, problem.out_axes)
+    return problem.implementation is None and (scaled_int8 or elementwise)
 
 
 def _lower(
     evaluate: Evaluate, ctx: mlir.LoweringRuleContext, args: Sequence[Any], problem: Problem
 ) -> Sequence[Any]:
-    def function(*arrays: jax.Array) -> list[jax.Array]:
+    def function(*arrays: jax.Array) -> Sequence[jax.Array]:
         # As in lax.dot_general, the F64_F64_F64 preset works with 64-bit types switched off.
         needs_x64 = problem.precision is Preset.F64_F64_F64
         with jax.enable_x64(True) if needs_x64 else contextlib.nullcontext():
+            if mesh := _meshes.explicit_mesh(ctx.avals_in):
+                return _explicit_axes.evaluate(evaluate, problem, problem.label(arrays), mesh)
             return evaluate(problem, problem.label(arrays))
 
     return mlir.lower_fun(function, multiple_results=True)(ctx, *args)

@@ -33,11 +33,10 @@ class Plan:
     call: Call
 
 
-def check_types(a: np.dtype, b: np.dtype) -> None:
-    """Raises `NoKernel` for the pairs of operand types that cuBLASLt does not multiply."""
+def missing_kernel(a: np.dtype, b: np.dtype) -> str | None:
+    """Says so if cuBLASLt does not multiply operands of these types."""
     mixed = (a in FP8) != (b in FP8) or (a == I8) != (b == I8)
-    if mixed or a == b == E5M2:
-        raise NoKernel(f"cuBLASLt has no kernel for {a} x {b}")
+    return f"cuBLASLt has no kernel for {a} x {b}" if mixed or a == b == E5M2 else None
 
 
 def make_plan(problem: Problem, operands: Operands, device: Device, tuning: Tuning) -> Plan:
@@ -72,7 +71,7 @@ def _describe_call(
         return [extent(group, sizes) if varies & set(group) else 1 for group in layout.batch]
 
     batch, x_batch, w_batch = batch_of("a", "b"), batch_of(layout.x), batch_of(layout.w)
-    dims = Dims(extent(layout.rows, sizes), extent(layout.columns, sizes), sizes["k"])
+    dims = Dims(*(extent(group, sizes) for group in (layout.rows, layout.columns, layout.depth)))
     counts = Counts(*map(math.prod, (x_batch, w_batch, batch)))
     m, n, k = pad(dims, counts, layout, arithmetic, fusion.d_dtype, blocks=blocks)
 
@@ -90,6 +89,7 @@ def _describe_call(
     scalar = (1, 1), arithmetic.accumulator
     formats = {
         "c": ((m, n), fusion.c_dtype),
+        "aux": ((m, n), fusion.d_dtype),
         "bias": ((1, n), fusion.bias_dtype),
         "x_scale": (scale_shape(x_mode, m, k), F32),
         "w_scale": (scale_shape(w_mode, n, k), F32),
@@ -101,9 +101,10 @@ def _describe_call(
         inputs[name] = buffer(batch_of(*sources), *formats[name])
     if fusion.complete and problem.amax_axes is not None:
         results["amax"] = buffer(batch_of(), (1, 1), F32)
+    if fusion.complete and problem.aux:
+        results["aux"] = results["d"]
 
     int8 = arithmetic.compute == "32I"
-    epilogue = [problem.activation if fusion.complete else None, "bias" if "bias" in inputs else ""]
     return Call(
         operands=inputs,
         results=results,
@@ -111,7 +112,7 @@ def _describe_call(
         w_transposed=layout.w_transposed,
         compute=arithmetic.compute,
         fast_accumulation=arithmetic.fast_accumulation and not blocks,
-        epilogue="_".join(filter(None, epilogue)) or "default",
+        epilogue=_name_epilogue(problem, fusion),
         x_scale_mode=x_mode,
         w_scale_mode=w_mode,
         scalars=np.array([fusion.alpha, fusion.beta], arithmetic.accumulator),
@@ -120,6 +121,13 @@ def _describe_call(
         max_rows=_MAX_INT8_ROWS if int8 else _MAX_ROWS,
         tuning=tuning,
     )
+
+
+def _name_epilogue(problem: Problem, fusion: Fusion) -> str:
+    if "aux" in fusion.sources:
+        return "dgelu"
+    parts = [problem.activation, problem.aux and "aux", "bias" in fusion.sources and "bias"]
+    return "_".join(part for part in parts if part and fusion.complete) or "default"
 
 
 def _is_made_anew(operand: Labelled, buffer: jax.ShapeDtypeStruct) -> bool:

@@ -1,4 +1,4 @@
-"""The JAX primitive and its rules."""
+"""The JAX primitive, and where each of its rules is."""
 
 import dataclasses
 import functools
@@ -6,63 +6,125 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
-from jax.extend.core import Primitive
-from jax.interpreters import batching, mlir, xla
-from jax.sharding import AxisType
+from jax import lax
+from jax.ad_checkpoint import Saveable
+from jax.extend.core import JaxprEqn, Primitive, Var
+from jax.interpreters import ad, batching, mlir, partial_eval, xla
+from jax.sharding import NamedSharding
 
-from jax_ltgemm import _lowering
-from jax_ltgemm._axes import fresh_labels, measure
-from jax_ltgemm._dtypes import F32
-from jax_ltgemm._problem import Problem
+from jax_ltgemm import _derivatives, _lowering, _meshes
+from jax_ltgemm._axes import Labelled, fresh_labels, measure
+from jax_ltgemm._problem import Operands, Problem
+from jax_ltgemm._shards import spec_of
 
 gemm_p = Primitive("ltgemm")
 gemm_p.multiple_results = True
 
 
-def bind(problem: Problem, arrays: Sequence[jax.Array], out_sharding: Any) -> Sequence[jax.Array]:
-    """The result, followed by amax if the problem asks for it."""
-    if out_sharding is None and not any(map(_is_on_a_mesh, arrays)):
-        return gemm_p.bind(*arrays, problem=problem)
-    # The primitive has no sharding rules, and the plain definition has JAX's own.
-    return _lowering.fall_back(problem, problem.label(arrays), _lowering.ON_A_MESH, out_sharding)
-
-
-def _is_on_a_mesh(array: jax.Array) -> bool:
-    """Whether the array is spread over devices, or has a sharding in its type."""
-    mesh = jax.typeof(array).sharding.mesh
-    return mesh.size > 1 or any(kind != AxisType.Auto for kind in mesh.axis_types)
+def bind(problem: Problem, operands: Operands) -> Sequence[jax.Array]:
+    """The problem's results, as `problem.results` lists them."""
+    operands = _meshes.vary_alike(operands)
+    operand_axes = tuple((name, operand.axes) for name, operand in operands.items())
+    problem = dataclasses.replace(problem, operand_axes=operand_axes)
+    return gemm_p.bind(*(operand.array for operand in operands.values()), problem=problem)
 
 
 def _gemm_abstract_eval(*avals: Any, problem: Problem) -> list[Any]:
     pairs = zip(problem.operand_axes, avals, strict=True)
     sizes = measure((axes, aval.shape) for (_, axes), aval in pairs)
-    results = [(problem.out_axes, problem.out_dtype)]
-    if problem.amax_axes is not None:
-        results.append((problem.amax_axes, F32))
-    return [jax.core.ShapedArray([sizes[a] for a in axes], dtype) for axes, dtype in results]
+    like = max(avals, key=lambda aval: not aval.sharding.mesh.empty)
+    mesh = _meshes.explicit_mesh(avals) or like.sharding.mesh
+    return [
+        like.update(
+            shape=[sizes[label] for label in axes],
+            dtype=dtype,
+            weak_type=False,
+            sharding=NamedSharding(mesh, spec_of(axes, dict(problem.out_cuts))),
+        )
+        for axes, dtype in problem.results.values()
+    ]
 
 
 def _gemm_batch(
     arrays: Sequence[jax.Array], dims: Sequence[int | None], *, problem: Problem
 ) -> tuple[Sequence[jax.Array], list[int]]:
     """Gives the mapped axis a label. No data moves."""
-    label = next(fresh_labels(problem.out_axes))
-    operand_axes = tuple(
-        (name, axes if dim is None else axes[:dim] + label + axes[dim:])
-        for (name, axes), dim in zip(problem.operand_axes, dims, strict=True)
-    )
+    label = next(fresh_labels("".join(axes for _, axes in problem.operand_axes)))
+    operands = {
+        name: Labelled(array, axes if dim is None else axes[:dim] + label + axes[dim:])
+        for (name, axes), array, dim in zip(problem.operand_axes, arrays, dims, strict=True)
+    }
+    mapped = next(operand for operand in operands.values() if label in operand.axes)
+    cut = _meshes.cuts_of(mapped.axes, jax.typeof(mapped.array))[label]
     problem = dataclasses.replace(
-        problem,
-        operand_axes=operand_axes,
+        _meshes.cut_result(problem, {label: cut, **dict(problem.out_cuts)}),
         out_axes=label + problem.out_axes,
         amax_axes=None if problem.amax_axes is None else label + problem.amax_axes,
     )
-    results = bind(problem, arrays, None)
+    results = bind(problem, operands)
     return results, [0] * len(results)
+
+
+def _gemm_dce(used: list[bool], *rest: Any) -> tuple[list[bool], JaxprEqn | None]:
+    """Drops an amax or an aux that nobody reads."""
+    eqn = rest[-1]  # JAX 0.12 passes one more argument before it.
+    if not any(used):
+        return [False] * len(eqn.invars), None
+    problem = eqn.params["problem"]
+    outvars = dict(zip(problem.results, eqn.outvars, strict=True))
+    wanted = dict(zip(problem.results, used, strict=True))
+    problem = dataclasses.replace(
+        problem,
+        amax_axes=problem.amax_axes if wanted.get("amax") else None,
+        aux=wanted.get("aux", False),
+    )
+    kept = [outvars[name] for name in problem.results]
+    return [True] * len(eqn.invars), eqn.replace(outvars=kept, params={"problem": problem})
+
+
+def _gemm_checkpoint(
+    policy: Any, unknown: Sequence[bool], available: Sequence[bool], eqn: JaxprEqn
+) -> tuple[JaxprEqn | None, JaxprEqn | None, list[bool], list[bool], list[Var]]:
+    """Splits the equation for `jax.checkpoint`, whose policies know only `dot_general`.
+
+    Returns its parts for the forward and the backward pass, which results are unknown in the first
+    and available in the second, and the operands that the first must save for the second.
+    """
+    count = len(eqn.outvars)
+    if not any(unknown) and _saves_a_dot(policy, eqn):
+        return eqn, None, [False] * count, [False] * count, []
+    pairs = zip(eqn.invars, available, strict=True)
+    saved = [var for var, there in pairs if isinstance(var, Var) and not there]
+    return None if any(unknown) else eqn, eqn, [any(unknown)] * count, [True] * count, saved
+
+
+def _saves_a_dot(policy: Any, eqn: JaxprEqn) -> bool:
+    problem = eqn.params["problem"]
+    operands = problem.label([var.aval for var in eqn.invars])
+    a, b = operands["a"], operands["b"]
+
+    def axes(in_result: bool) -> tuple[tuple[int, ...], ...]:
+        shared = [x for x in a.labels if x in b.labels and (x in problem.out_axes) == in_result]
+        return tuple(tuple(map(operand.axes.index, shared)) for operand in (a, b))
+
+    verdict = policy(
+        lax.dot_general_p,
+        a.array,
+        b.array,
+        dimension_numbers=(axes(False), axes(True)),
+        precision=None,
+        preferred_element_type=problem.out_dtype,
+        out_sharding=None,
+    )
+    return verdict is True or verdict is Saveable
 
 
 gemm_p.def_impl(functools.partial(xla.apply_primitive, gemm_p))
 gemm_p.def_abstract_eval(_gemm_abstract_eval)
 batching.primitive_batchers[gemm_p] = _gemm_batch
+ad.primitive_jvps[gemm_p] = functools.partial(_derivatives.jvp, bind)
+ad.primitive_transposes[gemm_p] = functools.partial(_derivatives.transpose, bind)
+partial_eval.dce_rules[gemm_p] = _gemm_dce
+partial_eval.partial_eval_jaxpr_custom_rules[gemm_p] = _gemm_checkpoint
 mlir.register_lowering(gemm_p, _lowering.lower_elsewhere)
 mlir.register_lowering(gemm_p, _lowering.lower_for_cuda, platform="cuda")

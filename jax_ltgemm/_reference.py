@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jax_ltgemm._axes import UNIT, Labelled
+from jax_ltgemm._axes import Labelled, Sizes
 from jax_ltgemm._dtypes import BF16, COMPLEX, F16, F32, FP8, I32, saturating_cast, widen
 from jax_ltgemm._precision import FP8_PRESETS, SIXTEEN_BIT_ROUNDING, Compute, Preset
 from jax_ltgemm._problem import FACTORS, Operands, Problem, sizes_of
@@ -18,9 +18,30 @@ ACTIVATIONS = {"relu": jax.nn.relu, "gelu": jax.nn.gelu}
 
 
 def evaluate(problem: Problem, operands: Operands, out_sharding: Any = None) -> list[jax.Array]:
-    """The result, followed by amax if the problem asks for it."""
-    problem, operands = dequantize(problem, operands)
+    """The problem's results."""
+    problem, operands = dequantize(problem, apply_a_gelu(operands))
     return finish(problem, _multiply(problem, operands, out_sharding), operands)
+
+
+def gelu_slope(z: jax.Array) -> jax.Array:
+    return jax.jvp(jax.nn.gelu, (z,), (jnp.ones_like(z),))[1]
+
+
+def apply_a_gelu(operands: Operands) -> Operands:
+    """The same operands, with GELU's slope at `a_gelu` multiplied into `a`."""
+    if "a_gelu" not in operands:
+        return operands
+    sizes, operands = sizes_of(operands), dict(operands)
+    a, z = operands["a"], operands.pop("a_gelu")
+    slope = Labelled(gelu_slope(z.array.astype(widen(z.array.dtype))), z.axes)
+    product = _times(a, slope, widen(a.array.dtype, z.array.dtype), sizes)
+    return operands | {"a": Labelled(product.array.astype(a.array.dtype), product.axes)}
+
+
+def _times(data: Labelled, factor: Labelled, dtype: np.dtype, sizes: Sizes) -> Labelled:
+    axes = "".join(label for label in factor.labels.lower() if label not in data.axes) + data.labels
+    x, y = (each.spread(axes, sizes).astype(dtype) for each in (data, factor))
+    return Labelled(x * y, axes)
 
 
 def scaled_along_k(operands: Operands) -> list[str]:
@@ -36,11 +57,7 @@ def dequantize(problem: Problem, operands: Operands) -> tuple[Problem, Operands]
         return problem, operands
     sizes, wide, operands = sizes_of(operands), widen(*problem.dtypes), dict(operands)
     for name in names:
-        data, scale = operands[name], operands.pop(f"{name}_scale")
-        scale_only = "".join(label for label in scale.axes.lower() if label not in data.axes)
-        axes = (scale_only + data.axes).replace(UNIT, "")
-        scaled = data.spread(axes, sizes).astype(wide) * scale.spread(axes, sizes).astype(wide)
-        operands[name] = Labelled(scaled, axes)
+        operands[name] = _times(operands[name], operands.pop(f"{name}_scale"), wide, sizes)
 
     precision = problem.precision
     if problem.dtypes[0] != wide and precision in (lax.Precision.DEFAULT, *FP8_PRESETS):
@@ -52,7 +69,7 @@ def dequantize(problem: Problem, operands: Operands) -> tuple[Problem, Operands]
 
 def _multiply(problem: Problem, operands: Operands, out_sharding: Any) -> Labelled:
     arithmetic, sizes = problem.arithmetic, sizes_of(operands)
-    a_axes, b_axes = (operands[name].axes.replace(UNIT, "") for name in "ab")
+    a_axes, b_axes = operands["a"].labels, operands["b"].labels
     a = operands["a"].spread(a_axes, sizes).astype(arithmetic.dtypes[0])
     b = operands["b"].spread(b_axes, sizes).astype(arithmetic.dtypes[1])
 
@@ -116,14 +133,19 @@ def finish(problem: Problem, product: Labelled, operands: Operands) -> list[jax.
         y = y + scale(c, problem.beta, "beta")
     if "bias" in operands:
         y = y + spread(operands["bias"])
+    if "out_gelu" in operands:
+        y = y * gelu_slope(spread(operands["out_gelu"]))
+    z = y
     if problem.activation:
-        y = ACTIVATIONS[problem.activation](y)
+        y = ACTIVATIONS[problem.activation](z)
 
     results = [saturating_cast(scale(y, problem.out_scale, "out_scale"), problem.out_dtype)]
     if problem.amax_axes is not None:
         within = [i for i, label in enumerate(problem.out_axes) if label not in problem.amax_axes]
         # A mapped out_scale gives the result an axis that y lacks.
         results.append(amax(jnp.broadcast_to(y, results[0].shape), within))
+    if problem.aux:
+        results.append(z.astype(problem.out_dtype))
     return results
 
 

@@ -1,16 +1,19 @@
 """Checks the shapes of `gemm`'s arguments and labels their axes."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 from jax_ltgemm._axes import BLOCK, UNIT, Size, ceil_div, fresh_labels
 
 Shape = tuple[Size, ...]
 
+# From the shape of each operand to its labels, and those of the result.
+LabelAxes = Callable[[Mapping[str, Shape]], tuple[dict[str, str], str]]
 
-def label_axes(
-    shapes: Mapping[str, Shape], transpose_a: bool, transpose_b: bool
+
+def label_matmul(
+    shapes: Mapping[str, Shape], transpose_a: bool = False, transpose_b: bool = False
 ) -> tuple[dict[str, str], str]:
-    """The labels of each argument in `shapes`, and those of the result."""
+    """Labels axes by the rules of `jnp.matmul`."""
     a, b = shapes["a"], shapes["b"]
     axes = {
         "a": _matrix_axes("a", a, "mk", transpose_a),
@@ -34,12 +37,12 @@ def label_axes(
     for name, matrix_axes in axes.items():
         shape = shapes[name]
         leading = shape[: len(shape) - len(matrix_axes)]
-        axes[name] = _align(leading, batch_axes, sizes) + matrix_axes
+        axes[name] = align(leading, batch_axes, sizes) + matrix_axes
 
     out_axes = batch_axes + "".join(label for label in "mn" if label in sizes)
     if "c" in shapes:
         _check_c(shapes["c"], tuple(sizes[label] for label in out_axes))
-        axes["c"] = _align(shapes["c"], out_axes, sizes)
+        axes["c"] = align(shapes["c"], out_axes, sizes)
     if "bias" in shapes:
         _check_bias(shapes["bias"], sizes.get("n", 1))
         axes["bias"] = "n" if "n" in sizes else UNIT
@@ -111,7 +114,7 @@ def _broadcast_batch(shapes: Mapping[str, Shape]) -> Shape:
     return tuple(batch)
 
 
-def _align(shape: Shape, axes: str, sizes: Mapping[str, Size]) -> str:
+def align(shape: Shape, axes: str, sizes: Mapping[str, Size]) -> str:
     """The labels of a shape that broadcasts to `axes`."""
     pairs = zip(axes[len(axes) - len(shape) :], shape, strict=True)
     return "".join(label if size == sizes[label] else UNIT for label, size in pairs)

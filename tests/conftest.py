@@ -17,7 +17,7 @@ import jax_ltgemm as lt
 from jax_ltgemm import _call, _device, _lowering, _primitive
 from tests import double
 
-jax.config.update("jax_num_cpu_devices", 4)
+jax.config.update("jax_num_cpu_devices", 8)
 jax.config.update("jax_numpy_rank_promotion", "raise")
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -30,16 +30,18 @@ def pytest_runtest_setup(item):
 
 
 @contextlib.contextmanager
-def planner_on_the_cpu():
+def planner_on_the_cpu(launch=double.launch):
     mlir.register_lowering(_primitive.gemm_p, _lowering.lower_for_cuda, platform="cpu")
     jax.clear_caches()
-    with (
-        mock.patch.object(_call, "launch", double.launch),
-        mock.patch.object(_device, "current_device", lambda: _device.ASSUMED_H100),
-    ):
-        yield
-    mlir.register_lowering(_primitive.gemm_p, _lowering.lower_elsewhere, platform="cpu")
-    jax.clear_caches()
+    try:
+        with (
+            mock.patch.object(_call, "launch", launch),
+            mock.patch.object(_device, "current_device", lambda: _device.ASSUMED_H100),
+        ):
+            yield
+    finally:
+        mlir.register_lowering(_primitive.gemm_p, _lowering.lower_elsewhere, platform="cpu")
+        jax.clear_caches()
 
 
 @pytest.fixture(params=["plain", "double", pytest.param("cublaslt", marks=pytest.mark.gpu)])

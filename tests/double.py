@@ -4,10 +4,11 @@ It lets a CPU run the planner. It proves nothing about cuBLASLt itself.
 """
 
 import jax
+import jax.numpy as jnp
 import ml_dtypes
 import numpy as np
 
-from tests.oracle import BF16, C64, C128, E4M3, E5M2, F16, F32, F64, I8, I32, gelu, wide
+from tests.oracle import BF16, C64, C128, E4M3, E5M2, F16, F32, F64, I8, I32, gelu, gelu_slope
 
 _FLOAT32_COMPUTES = {"32F", "32F_FAST_TF32", "32F_FAST_16F", "32F_FAST_16BF"}
 # (x and w, d): compute types
@@ -27,16 +28,12 @@ _ROUNDING = {"32F_FAST_16F": F16, "32F_FAST_16BF": BF16}
 
 def launch(call, operands):
     """Takes the place of `jax_ltgemm._call.launch`."""
-    attributes = call.attributes()
-    buffers = {name: operands[name] for name in call.operands}
-    for name, array in buffers.items():
-        assert (array.shape, array.dtype) == (call.operands[name].shape, call.operands[name].dtype)
-    _refuse({**buffers, **call.results}, attributes)
+    buffers, attributes = _accept(call, operands), call.attributes()
 
     # As bytes, because a callback would narrow 64-bit types on a thread that has them off.
     def compute(raw):
         arrays = {n: np.asarray(raw[n]).view(b.dtype).reshape(b.shape) for n, b in buffers.items()}
-        results = _compute(arrays, call.results["d"], attributes)
+        results = _compute(np, arrays, call.results["d"], attributes)
         return {name: np.ravel(results[name]).view(np.uint8) for name in wanted}
 
     wanted = {name: spec for name, spec in call.results.items() if name != "workspace"}
@@ -49,6 +46,21 @@ def launch(call, operands):
     return {n: results[n].view(spec.dtype).reshape(spec.shape) for n, spec in wanted.items()}
 
 
+def launch_traced(call, operands):
+    """The same without a callback, which partitioning and export refuse. It compiles slowly."""
+    with jax.enable_x64(True), jax.numpy_rank_promotion("allow"):
+        results = _compute(jnp, _accept(call, operands), call.results["d"], call.attributes())
+    return {n: results[n].reshape(s.shape) for n, s in call.results.items() if n != "workspace"}
+
+
+def _accept(call, operands):
+    buffers = {name: operands[name] for name in call.operands}
+    for name, array in buffers.items():
+        assert (array.shape, array.dtype) == (call.operands[name].shape, call.operands[name].dtype)
+    _refuse({**buffers, **call.results}, call.attributes())
+    return buffers
+
+
 def _sizes(buffers, attributes):
     m, n = buffers["d"].shape[-2:]
     return m, n, buffers["x"].shape[-2 if attributes["x_transposed"] else -1]
@@ -57,20 +69,26 @@ def _sizes(buffers, attributes):
 def _refuse(buffers, attributes):
     x, w, d = buffers["x"], buffers["w"], buffers["d"]
     m, n, k = _sizes(buffers, attributes)
-    assert min(d.shape) > 0 and k > 0
+    assert 0 not in (*d.shape, k)
     assert x.shape[-2:] == ((k, m) if attributes["x_transposed"] else (m, k))
     assert w.shape[-2:] == ((n, k) if attributes["w_transposed"] else (k, n))
     assert ("bias" in buffers) == attributes["epilogue"].endswith("bias")
     assert ("alpha" in buffers) == ("beta" in buffers)
     assert "c" not in buffers or buffers["c"].shape[-2:] == (m, n)
     assert "bias" not in buffers or buffers["bias"].shape[-2:] == (1, n)
+    assert ("aux" in buffers) == attributes["epilogue"].startswith(("gelu_aux", "dgelu"))
+    if "aux" in buffers:
+        assert buffers["aux"].shape[-2:] == (m, n) and n % 8 == 0
+        assert buffers["aux"].dtype == d.dtype == x.dtype and d.dtype in (BF16, F16, F32)
 
     axis = attributes["strided_axis"]
     for name, buffer in buffers.items():
         if name != "workspace":
             assert buffer.ndim == d.ndim
             assert np.broadcast_shapes(buffer.shape[:-2], d.shape[:-2]) == d.shape[:-2]
-            assert axis < 0 or name in ("x", "w", "c", "d", "bias") or buffer.shape[axis] == 1
+            assert (
+                axis < 0 or name in ("x", "w", "c", "d", "bias", "aux") or buffer.shape[axis] == 1
+            )
     batched = axis >= 0 and d.shape[axis] > 1
 
     if x.dtype.itemsize == 1:
@@ -124,9 +142,10 @@ def _refuse_fp8(buffers, attributes, batched):
 
 def _scale_by_block(scale, mode, outer, k):
     """A scale in cuBLASLt's layout, as [..., outer, blocks of K]."""
+    if mode == "scalar":
+        return scale
     rows, blocks = np.arange(outer)[:, None], np.arange(-(-k // 128))[None, :]
     index = {
-        "scalar": (0 * rows, 0 * rows),
         "vector": (0 * rows, rows),
         "1x128": (blocks, rows),
         "128x128": (rows // 128, blocks),
@@ -134,7 +153,10 @@ def _scale_by_block(scale, mode, outer, k):
     return scale[..., index[0], index[1]]
 
 
-def _compute(arrays, d, attributes):
+def _compute(xp, arrays, d, attributes):
+    def wide(x):
+        return xp.asarray(x).astype(C128 if xp.iscomplexobj(x) else F64)
+
     m, n, k = _sizes({**arrays, "d": d}, attributes)
     compute = attributes["compute"]
     x, w = arrays["x"], arrays["w"]
@@ -151,24 +173,31 @@ def _compute(arrays, d, attributes):
     if "alpha" in arrays:
         assert arrays["alpha"].dtype == arrays["beta"].dtype == scalar
         alpha, beta = arrays["alpha"], arrays["beta"]
-    assert "c" in arrays or not np.any(beta)
+    assert "c" in arrays or xp is jnp or not np.any(beta)
 
     with np.errstate(all="ignore"):
-        depths = np.array_split(np.arange(k), range(128, k, 128) if x_scale.shape[-1] > 1 else 1)
+        count = x_scale.shape[-1]
+        depths = [slice(128 * i, 128 * (i + 1) if i + 1 < count else None) for i in range(count)]
         y = wide(alpha) * sum(
             (x[..., depth] @ w[..., depth].swapaxes(-1, -2))
             * x_scale[..., :, None, block]
             * w_scale[..., None, :, block]
             for block, depth in enumerate(depths)
         )
-        y = y + (wide(beta) * wide(arrays["c"]) if np.any(beta) else 0)
-        y = y + wide(arrays.get("bias", 0))
+        y = y + xp.where(beta != 0, wide(beta) * wide(arrays.get("c", 0)), 0)
+        y = z = y + wide(arrays.get("bias", 0))
+        if attributes["epilogue"] == "dgelu":
+            y = y * gelu_slope(wide(arrays["aux"]), xp)
         if attributes["epilogue"].startswith("relu"):
-            y = np.maximum(y, 0)
+            y = xp.maximum(y, 0)
         if attributes["epilogue"].startswith("gelu"):
-            y = gelu(y)
+            y = gelu(y, xp)
         out = y * wide(arrays.get("d_scale", 1))
         if d.dtype in (E4M3, E5M2):
             largest = float(ml_dtypes.finfo(d.dtype).max)
-            out = np.clip(out, -largest, largest)
-        return {"d": out.astype(d.dtype), "amax": np.abs(y).max().astype(F32)}
+            out = xp.clip(out, -largest, largest)
+        return {
+            "d": out.astype(d.dtype),
+            "aux": z.astype(d.dtype),
+            "amax": abs(y).max().astype(F32),
+        }

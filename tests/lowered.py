@@ -26,6 +26,11 @@ class Lowered:
         return only
 
     @property
+    def products(self):
+        """How often the call is made. `calls` lists like ones once, as JAX lowers them once."""
+        return self.text.count("@ltgemm_matmul")
+
+    @property
     def ops(self):
         """The operations besides the call that can cost time."""
         free = {"constant", "reshape", "custom_call", "return"}

@@ -52,8 +52,13 @@ def wide(x):
     return x.astype(C128 if x.dtype.kind == "c" else F64)
 
 
-def gelu(x):
-    return 0.5 * x * (1 + np.tanh(np.sqrt(2 / np.pi) * (x + 0.044715 * x**3)))
+def gelu(x, xp=np):
+    return 0.5 * x * (1 + xp.tanh(np.sqrt(2 / np.pi) * (x + 0.044715 * x**3)))
+
+
+def gelu_slope(x, xp=np):
+    tanh = xp.tanh(np.sqrt(2 / np.pi) * (x + 0.044715 * x**3))
+    return 0.5 * (1 + tanh + x * (1 - tanh**2) * np.sqrt(2 / np.pi) * (1 + 0.134145 * x**2))
 
 
 def dequantize(x, scale, transposed):

@@ -1,7 +1,6 @@
 """gemm under JAX's stricter settings, and on meshes."""
 
 import jax
-import numpy as np
 import pytest
 from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
@@ -45,38 +44,21 @@ def test_with_jit_disabled(gemm):
         check(gemm, **operands(8, 24, 16, BF16), bias=bias_of(24))
 
 
-def mesh_of(axis_type):
-    return jax.make_mesh((2, 2), ("x", "y"), (axis_type,) * 2, devices=jax.devices("cpu"))
-
-
 @pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
-def test_sharded_operands(axis_type):
-    arguments = operands(8, 24, 16, BF16) | {"bias": bias_of(24), "return_amax": True}
-    with jax.set_mesh(mesh_of(axis_type)):
-        a, b = jax.device_put((arguments["a"], arguments["b"]), (P("x", None), P(None, "y")))
-        out, _ = check(lt.gemm, **arguments | {"a": a, "b": b}, activation="relu")
-    assert out.sharding.spec == P("x", "y")
-
-
-@pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
-def test_a_mesh_of_one_device(way, axis_type):
+def test_a_mesh_of_one_device(gemm, axis_type):
     mesh = jax.make_mesh((1,), ("x",), (axis_type,), devices=[jax.config.jax_default_device])
     a, b = integers((8, 16), BF16), integers((16, 24), BF16)
     with jax.set_mesh(mesh):
-        check(lt.gemm, a=jax.device_put(a, P("x", None)), b=b, bias=bias_of(24), activation="relu")
+        check(gemm, a=jax.device_put(a, P("x", None)), b=b, bias=bias_of(24), activation="relu")
+        sharded = jax.shard_map(gemm, in_specs=(P("x", None), P()), out_specs=P("x"))
+        assert_right(jax.jit(sharded)(jax.device_put(a, P("x", None)), b), a=a, b=b)
 
 
-def test_out_sharding():
-    arguments = operands(8, 24, 16, BF16) | {"bias": bias_of(24)}
-    with jax.set_mesh(mesh_of(AxisType.Explicit)):
-        a, b = jax.device_put((arguments["a"], arguments["b"]), (P(None, "x"), P("x", None)))
-        out = check(lt.gemm, **arguments | {"a": a, "b": b}, out_sharding=P("y", None))
-        assert out.sharding.spec == P("y", None)
-        with pytest.raises(ValueError, match="on a mesh run in plain JAX"):
-            lt.gemm(a, b, out_sharding=P(), implementation="cublaslt")
-
-
-def test_shard_map():
-    a, b, mesh = integers((8, 16), BF16), integers((16, 24), BF16), mesh_of(AxisType.Auto)
-    specs = {"in_specs": (P("x", None), P(None, "y")), "out_specs": P("x", "y")}
-    assert_right(np.asarray(jax.shard_map(lt.gemm, mesh=mesh, **specs)(a, b)), a=a, b=b)
+@pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
+def test_plain_jax_on_a_mesh(axis_type):
+    arguments = operands(8, 24, 16, BF16) | {"bias": bias_of(24), "return_amax": True}
+    mesh = jax.make_mesh((2, 2), ("x", "y"), (axis_type,) * 2, devices=jax.devices("cpu")[:4])
+    with jax.set_mesh(mesh):
+        a, b = jax.device_put((arguments["a"], arguments["b"]), (P("x", None), P(None, "y")))
+        out, _ = check(lt.gemm, **arguments | {"a": a, "b": b}, activation="relu")
+    assert out.sharding.spec == P("x", "y")

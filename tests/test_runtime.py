@@ -78,16 +78,18 @@ def test_a_gpu_without_the_extension_is_a_loud_error():
 
 @on_linux
 def test_a_gpu_without_the_library_is_a_loud_error():
-    with pytest.raises(RuntimeError, match=r"cannot load cuBLASLt: libcublasLt\.so\.99"):
-        _device._open(fake_gpu(99000))
+    # In a process of its own, because one opens a single cuBLASLt for life.
+    code = "from tests.test_runtime import _device, fake_gpu; _device._open(fake_gpu(99000))"
+    assert "cannot load cuBLASLt: libcublasLt.so.99" in run_python("-c", code).stderr
 
 
 def test_the_library_follows_the_plugin_and_must_be_recent():
-    extension = mock.Mock(**{"load.return_value": 120103})
+    extension = mock.Mock(**{"cublas_version.return_value": 120103})
     old = mock.patch.dict(sys.modules, {"jax_ltgemm._extension": extension})
-    with old, pytest.raises(RuntimeError, match=r"12\.8\.4 or later.*12\.1\.3.*cuda12"):
+    unregistered = mock.patch.object(jax.ffi, "register_ffi_target")
+    with old, unregistered, pytest.raises(RuntimeError, match=r"12\.8\.4 or.*12\.1\.3.*cuda12"):
         _device._open(fake_gpu(12090))
-    extension.load.assert_called_once_with(12)
+    extension.select_cuda.assert_called_once_with(12)
 
 
 def test_eight_threads(gemm):

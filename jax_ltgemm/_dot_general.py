@@ -1,0 +1,105 @@
+"""`dot_general`, and the same product with a bias and an activation for the layers."""
+
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.sharding import NamedSharding, PartitionSpec
+from jax.typing import ArrayLike, DTypeLike
+
+from jax_ltgemm._arguments import check_steering, describe
+from jax_ltgemm._axes import fresh_labels
+from jax_ltgemm._dtypes import COMPLEX, EIGHT_BIT, F32, I8, I32, OPERAND_TYPES
+from jax_ltgemm._problem import Implementation
+from jax_ltgemm._run import run
+from jax_ltgemm._shapes import Shape, align
+from jax_ltgemm._tuning import Tuning
+
+Dimensions = Sequence[Sequence[Sequence[int]]]
+
+
+def dot_general(
+    lhs: ArrayLike,
+    rhs: ArrayLike,
+    dimension_numbers: Dimensions,
+    precision: lax.PrecisionLike = None,
+    preferred_element_type: DTypeLike | None = None,
+    *,
+    out_sharding: NamedSharding | PartitionSpec | None = None,
+    implementation: Implementation | None = None,
+    tuning: Tuning | None = None,
+) -> jax.Array:
+    """`lax.dot_general`, in cuBLASLt on NVIDIA GPUs.
+
+    It takes the same arguments and gives the same type, so it serves as Flax's `dot_general=` and
+    as `jnp.einsum`'s `_dot_general=`. Types that `gemm` lacks go to `lax.dot_general` itself.
+    `implementation` and `tuning` are as for `gemm`.
+    """
+    check_steering(implementation, tuning)
+    dimensions = _as_tuples(dimension_numbers)
+    lhs, rhs = (x if isinstance(x, jax.Array) else jnp.asarray(x) for x in (lhs, rhs))
+    dtype = _lax_result(lhs, rhs, dimensions, preferred_element_type).dtype
+    options: dict[str, Any] = {"precision": precision, "out_sharding": out_sharding}
+
+    int8 = lhs.dtype == rhs.dtype == I8
+    known = lhs.dtype in OPERAND_TYPES and rhs.dtype in OPERAND_TYPES
+    loses_part = dtype not in COMPLEX and (lhs.dtype in COMPLEX or rhs.dtype in COMPLEX)
+    if known and not loses_part and (dtype in OPERAND_TYPES or (int8 and dtype == I32)):
+        # lax's narrow results overflow, where gemm's would saturate.
+        wide = dtype if dtype not in EIGHT_BIT else I32 if int8 else F32
+        options |= {"implementation": implementation, "tuning": tuning}
+        return contract(lhs, rhs, dimensions, out_dtype=wide, **options).astype(dtype)
+    if implementation == "cublaslt":
+        raise TypeError(
+            f'implementation="cublaslt" cannot be met: cuBLASLt has no kernel for {lhs.dtype} x '
+            f"{rhs.dtype} = {dtype}. Pass implementation=None to run this product in plain JAX."
+        )
+    return lax.dot_general(lhs, rhs, dimensions, preferred_element_type=dtype, **options)
+
+
+def contract(
+    lhs: jax.Array,
+    rhs: jax.Array,
+    dimension_numbers: Dimensions,
+    *,
+    bias: jax.Array | None = None,
+    out_sharding: Any = None,
+    **options: Any,
+) -> jax.Array:
+    """`gemm` over `lax.dot_general`'s dimension numbers. `bias` broadcasts to the result."""
+    dimensions = _as_tuples(dimension_numbers)
+    _lax_result(lhs, rhs, dimensions, None)
+    label_axes = functools.partial(_label, dimensions=dimensions)
+    description = describe({"a": lhs, "b": rhs, "bias": bias}, label_axes, **options)
+    return run(*description, out_sharding)[0]
+
+
+def _as_tuples(dimension_numbers: Dimensions) -> Any:
+    return tuple(tuple(tuple(map(int, axes)) for axes in pair) for pair in dimension_numbers)
+
+
+_lax_dot = jax.jit(lax.dot_general, static_argnums=(2, 3, 4))
+
+
+def _lax_result(lhs: jax.Array, rhs: jax.Array, dimensions: Any, dtype: Any) -> Any:
+    """The shape and type that `lax.dot_general` gives. It raises if the arguments are bad."""
+    specs = (jax.ShapeDtypeStruct(x.shape, x.dtype) for x in (lhs, rhs))
+    return _lax_dot.eval_shape(*specs, dimensions, None, dtype)
+
+
+def _label(shapes: Mapping[str, Shape], dimensions: Dimensions) -> tuple[dict[str, str], str]:
+    (a_summed, b_summed), (a_batch, b_batch) = dimensions
+    labels = fresh_labels()
+    a = [next(labels) for _ in shapes["a"]]
+    shared = dict(zip((*b_summed, *b_batch), (*a_summed, *a_batch), strict=True))
+    b = [a[shared[i]] if i in shared else next(labels) for i in range(len(shapes["b"]))]
+
+    out = [a[i] for i in a_batch] + [x for x in a if x not in b] + [x for x in b if x not in a]
+    axes, out_axes = {"a": "".join(a), "b": "".join(b)}, "".join(out)
+    if "bias" in shapes:
+        sizes = dict(zip(a + b, shapes["a"] + shapes["b"], strict=True))
+        axes["bias"] = align(shapes["bias"], out_axes, sizes)
+    return axes, out_axes

@@ -1,0 +1,87 @@
+"""Meshes that show in JAX's types: explicit axes, and the manual ones of `shard_map`."""
+
+import dataclasses
+from collections.abc import Iterable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
+
+from jax_ltgemm._axes import Labelled
+from jax_ltgemm._problem import Operands, Problem, select, sizes_of
+from jax_ltgemm._reference import scaled_along_k
+from jax_ltgemm._shards import Cuts, spec_of
+
+
+def explicit_mesh(types: Iterable[Any]) -> AbstractMesh | None:
+    """The mesh of these types or of the context, if it has explicit axes."""
+    meshes = *(each.sharding.mesh for each in types), jax.sharding.get_abstract_mesh()
+    return next((mesh for mesh in meshes if mesh.explicit_axes), None)
+
+
+def types_of(operands: Operands) -> list[Any]:
+    return [jax.typeof(operand.array) for operand in operands.values()]
+
+
+def cuts_of(axes: str, array_type: Any) -> Cuts:
+    spec: PartitionSpec = array_type.sharding.spec
+    names = (() if x is None else x if isinstance(x, tuple) else (x,) for x in spec)
+    return dict(zip(axes, names, strict=True))
+
+
+def cut_result(problem: Problem, cuts: Cuts) -> Problem:
+    return dataclasses.replace(problem, out_cuts=tuple(pair for pair in cuts.items() if pair[1]))
+
+
+def is_partial_sum(array_type: Any) -> bool:
+    kinds = array_type.sharding.spec, array_type.manual_axis_type
+    return any(kind.reduced or kind.unreduced for kind in kinds)
+
+
+def result_type(problem: Problem, operands: Operands, out_sharding: Any) -> Any:
+    """Asks JAX's own rules for the result's sharding. They also raise where `jnp.dot` would."""
+    sizes, terms = sizes_of(operands), select(operands, "a", "b", "c", "bias")
+
+    def outline(terms: Operands) -> jax.Array:
+        a, b = terms["a"], terms["b"]
+        more = "".join(label for label in problem.out_axes if label not in a.axes + b.axes)
+        left = lax.broadcast(a.spread(a.labels, sizes), [sizes[label] for label in more])
+        right = b.spread(b.labels, sizes)
+        subscripts = f"{more}{a.labels},{b.labels}->{problem.out_axes}"
+        out = jnp.einsum(subscripts, left != 0, right != 0, out_sharding=out_sharding)
+        if out_sharding is None:
+            for addend in select(terms, "c", "bias").values():
+                out = out | (addend.spread(problem.out_axes, sizes) != 0)
+        return out
+
+    return jax.make_jaxpr(outline)(terms).out_avals[0]
+
+
+def vary_alike(operands: Operands) -> Operands:
+    """Makes the operands vary over the same manual axes. Transposed, that sums their gradients."""
+    varying = {axis for each in types_of(operands) for axis in each.manual_axis_type.varying}
+
+    def cast(array: jax.Array) -> jax.Array:
+        missing = tuple(sorted(varying - jax.typeof(array).manual_axis_type.varying))
+        return lax.pcast(array, missing, to="varying") if missing else array
+
+    return {name: Labelled(cast(x.array), x.axes) for name, x in operands.items()}
+
+
+def conform(problem: Problem, operands: Operands) -> Operands:
+    """Shards each operand like what the plain definition combines it with, to give it a type."""
+    mesh = explicit_mesh(types_of(operands))
+    if mesh is None:
+        return operands
+    partners = {f"{name}_scale": name for name in scaled_along_k(operands)} | {"a_gelu": "a"}
+
+    def reshard(name: str, operand: Labelled) -> Labelled:
+        cuts: Cuts = dict(problem.out_cuts)
+        if partner := operands.get(partners.get(name, "")):
+            cuts = {**cuts, **cuts_of(partner.axes, jax.typeof(partner.array))}
+        sharding = NamedSharding(mesh, spec_of(operand.axes, cuts))
+        return Labelled(jax.sharding.reshard(operand.array, sharding), operand.axes)
+
+    return {name: x if name in ("a", "b") else reshard(name, x) for name, x in operands.items()}

@@ -1,0 +1,84 @@
+"""Runs a described problem, and around it an activation that cannot be fused."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import NamedSharding, PartitionSpec
+
+from jax_ltgemm import _lowering, _meshes
+from jax_ltgemm._dtypes import COMPLEX, saturating_cast
+from jax_ltgemm._primitive import bind
+from jax_ltgemm._problem import Problem
+from jax_ltgemm._reference import amax
+
+
+def run(
+    problem: Problem,
+    arrays: Sequence[jax.Array],
+    activation: Callable[[jax.Array], jax.Array] | None,
+    out_sharding: Any,
+) -> Sequence[jax.Array]:
+    """The problem's results, given what `describe` returned."""
+    if not isinstance(out_sharding, NamedSharding | PartitionSpec | None):
+        raise TypeError(
+            f"out_sharding is {out_sharding!r}. Pass a NamedSharding, a PartitionSpec or None."
+        )
+    if activation is None:
+        return _bind(problem, out_sharding, *arrays)
+    return _with_activation(problem, arrays, activation, out_sharding)
+
+
+# Under jit, like layers share one trace, and eager derivatives compile as a whole.
+@functools.partial(jax.jit, static_argnums=(0, 1), inline=True)
+def _bind(problem: Problem, out_sharding: Any, *arrays: jax.Array) -> Sequence[jax.Array]:
+    operands = problem.label(arrays)
+    types = _meshes.types_of(operands)
+    typed = out_sharding is not None or _meshes.explicit_mesh(types)
+    results = [_meshes.result_type(problem, operands, out_sharding)] if typed else []
+    if any(map(_meshes.is_partial_sum, types + results)):
+        reason = "a sharding has reduced or unreduced axes"
+        return _lowering.fall_back(problem, operands, reason, out_sharding)
+    if mesh := _meshes.explicit_mesh(results):
+        with jax.sharding.use_abstract_mesh(mesh):
+            cuts = _meshes.cuts_of(problem.out_axes, *results)
+            return bind(_meshes.cut_result(problem, cuts), operands)
+    return bind(problem, operands)
+
+
+def _with_activation(
+    problem: Problem,
+    arrays: Sequence[jax.Array],
+    activation: Callable[[jax.Array], jax.Array],
+    out_sharding: Any,
+) -> Sequence[jax.Array]:
+    """Runs the function outside the primitive, because it may close over traced values."""
+    wide, operands = problem.epilogue_dtype, problem.label(arrays)
+    inner = dataclasses.replace(
+        problem,
+        operand_axes=tuple(pair for pair in problem.operand_axes if pair[0] != "out_scale"),
+        amax_axes=None,
+        out_scale=1.0,
+        out_dtype=wide,
+    )
+    (z,) = _bind(inner, out_sharding, *(operands[name].array for name, _ in inner.operand_axes))
+
+    y = activation(z)
+    if not isinstance(y, jax.Array | np.ndarray) or y.shape != z.shape:
+        raise ValueError(
+            f"activation turned shape {z.shape} into {getattr(y, 'shape', type(y).__name__)}, but "
+            "must be elementwise. Apply any other function to gemm's result."
+        )
+    if y.dtype in COMPLEX and wide not in COMPLEX:
+        raise TypeError(f"activation returned {y.dtype}. Pass a complex out_dtype to keep it.")
+    out = y = jnp.asarray(y).astype(wide)
+    if "out_scale" in operands:
+        out = y * operands["out_scale"].array.reshape(()).astype(wide)
+    elif problem.out_scale != 1:
+        out = y * np.asarray(problem.out_scale, wide)
+    out = saturating_cast(out, problem.out_dtype)
+    return [out] if problem.amax_axes is None else [out, amax(y)]

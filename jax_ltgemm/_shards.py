@@ -1,0 +1,94 @@
+"""How a product is cut over a mesh, and what each device then computes."""
+
+import dataclasses
+import math
+from collections.abc import Mapping, Sequence
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.sharding import PartitionSpec
+
+from jax_ltgemm import _reference
+from jax_ltgemm._axes import BLOCK, Labelled, Sizes
+from jax_ltgemm._dtypes import F32, I32
+from jax_ltgemm._problem import Evaluate, Operands, Problem, contracted, select, sizes_of
+
+# The mesh axes that split each label.
+Cuts = Mapping[str, tuple[str, ...]]
+
+
+def choose_cuts(
+    given: Mapping[str, Cuts], depth: str, sizes: Sizes, mesh_shape: Mapping[str, int]
+) -> Cuts:
+    """Picks cuts that move little, from those that `a`, `b` and `out` come with.
+
+    As in XLA's own dot, a contracted axis stays split where both operands are, and otherwise the
+    result decides. An axis that does not divide is not cut, or its padding would be summed.
+    """
+    a, b = given["a"], given["b"]
+    agreed = {label: tuple(name for name in a[label] if name in b[label]) for label in depth}
+    cuts: dict[str, tuple[str, ...]] = {}
+    for wishes in (agreed, given["out"], a, b):
+        for label, names in wishes.items():
+            free = tuple(name for name in names if name not in sum(cuts.values(), ()))
+            count = math.prod(mesh_shape[name] for name in free)
+            if free and label not in cuts and label.islower() and sizes[label] % count == 0:
+                cuts[label] = free
+                if sizes[label] // count % BLOCK == 0:
+                    cuts[label.upper()] = free
+    return cuts
+
+
+def spec_of(axes: str, cuts: Cuts) -> PartitionSpec:
+    return PartitionSpec(*(cuts.get(label) for label in axes))
+
+
+def evaluate(
+    multiply: Evaluate, problem: Problem, operands: Operands, cuts: Cuts
+) -> Sequence[jax.Array]:
+    """One device's results, from its shards of the operands."""
+    sizes = sizes_of(operands)
+    operands = {name: _own_blocks(operand, cuts, sizes) for name, operand in operands.items()}
+
+    def across(labels: str) -> tuple[str, ...]:
+        return sum((cuts.get(label, ()) for label in labels), ())
+
+    if summed := across(contracted(operands, problem.out_axes)):
+        results = _sum_then_finish(multiply, problem, operands, summed)
+    else:
+        results = list(multiply(problem, operands))
+    if problem.amax_axes is not None:
+        within = "".join(label for label in problem.out_axes if label not in problem.amax_axes)
+        # Magnitudes are ordered as their bits are, and then NaN wins on every platform.
+        bits = lax.stop_gradient(results[1]).view(jnp.uint32)
+        results[1] = lax.pmax(bits, across(within)).view(F32)
+    return results
+
+
+def _own_blocks(scale: Labelled, cuts: Cuts, sizes: Sizes) -> Labelled:
+    """Where shards split blocks, a device has all their scales and picks one for each element."""
+    array, axes = scale.array, scale.axes
+    for axis, blocks in enumerate(scale.axes):
+        label = blocks.lower()
+        if label in cuts and blocks not in cuts:
+            start = lax.axis_index(cuts[label]) * sizes[label]
+            array = jnp.take(array, (start + jnp.arange(sizes[label])) // BLOCK, axis, mode="clip")
+            axes = axes.replace(blocks, label)
+    return Labelled(array, axes)
+
+
+def _sum_then_finish(
+    multiply: Evaluate, problem: Problem, operands: Operands, names: tuple[str, ...]
+) -> list[jax.Array]:
+    factors = select(operands, "a", "b", "a_gelu", "a_scale", "b_scale")
+    if problem.is_gradient:
+        dtype = problem.out_dtype  # As with `jnp.dot`. Wider sums would double the traffic.
+    elif problem.arithmetic.compute == "32I" and len(factors) == 2:
+        dtype = I32
+    else:
+        dtype = problem.epilogue_dtype
+    bare = dataclasses.replace(problem.bare(factors, dtype), alpha=1.0)
+    product = Labelled(lax.psum(multiply(bare, factors)[0], names), bare.out_axes)
+    rest = {name: operand for name, operand in operands.items() if name not in factors}
+    return _reference.finish(problem, product, rest)
