@@ -1,0 +1,140 @@
+"""Layers as functions: `linear` and `mlp`."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+from jax import lax
+from jax.custom_derivatives import SymbolicZero
+from jax.sharding import NamedSharding, PartitionSpec
+from jax.typing import ArrayLike, DTypeLike
+
+from jax_ltgemm._arguments import as_array, as_operand, describe
+from jax_ltgemm._derivatives import partial_jvp
+from jax_ltgemm._dtypes import BF16, F16, F32
+from jax_ltgemm._precision import parse_precision
+from jax_ltgemm._problem import Implementation
+from jax_ltgemm._run import run
+from jax_ltgemm._shapes import Shape, label_matmul
+from jax_ltgemm._tuning import Tuning
+
+Activation = str | Callable[[jax.Array], jax.Array] | None
+
+
+def linear(
+    x: ArrayLike,
+    w: ArrayLike,
+    bias: ArrayLike | None = None,
+    *,
+    activation: Activation = None,
+    out_dtype: DTypeLike | None = None,
+    precision: lax.PrecisionLike = None,
+    out_sharding: NamedSharding | PartitionSpec | None = None,
+    implementation: Implementation | None = None,
+    tuning: Tuning | None = None,
+) -> jax.Array:
+    """`activation(x @ w + bias)`, for `x[..., K]`, `w[K, N]` and `bias[N]`.
+
+    The other arguments and the errors are those of `gemm`.
+    """
+    x = as_operand("x", x)
+    w, bias = _check_layer(("x", "w", "bias"), x.shape, w, bias)
+    description = describe(
+        {"a": x, "b": w, "bias": bias},
+        label_matmul,
+        activation=activation,
+        out_dtype=out_dtype,
+        precision=precision,
+        implementation=implementation,
+        tuning=tuning,
+    )
+    return run(*description, out_sharding)[0]
+
+
+def mlp(
+    x: ArrayLike,
+    w1: ArrayLike,
+    b1: ArrayLike | None,
+    w2: ArrayLike,
+    b2: ArrayLike | None,
+    *,
+    activation: Activation = "gelu",
+    out_dtype: DTypeLike | None = None,
+    precision: lax.PrecisionLike = None,
+    out_sharding: NamedSharding | PartitionSpec | None = None,
+    implementation: Implementation | None = None,
+    tuning: Tuning | None = None,
+) -> jax.Array:
+    """`activation(x @ w1 + b1) @ w2 + b2`, for `x[..., K]`, `w1[K, H]` and `w2[H, N]`.
+
+    It gives what two calls of `linear` give. With GELU its backward pass is faster, because the
+    activation's slope is fused into a product. `out_dtype` and `out_sharding` are the second
+    layer's; the other arguments and the errors are those of `gemm`.
+    """
+    x = as_operand("x", x)
+    w1, b1 = _check_layer(("x", "w1", "b1"), x.shape, w1, b1)
+    w2, b2 = _check_layer(("x @ w1", "w2", "b2"), (*x.shape[:-1], w1.shape[1]), w2, b2)
+    # Parsed now, since the derivative may be traced outside `jax.default_matmul_precision`.
+    shared: dict[str, Any] = {"precision": parse_precision(precision)}
+    shared |= {"implementation": implementation, "tuning": tuning}
+    options = {"activation": activation, **shared}, {"out_dtype": out_dtype, **shared}
+
+    gelu = activation is jax.nn.gelu or (isinstance(activation, str) and activation == "gelu")
+    dtypes = x.dtype, w1.dtype, w2.dtype, x.dtype if out_dtype is None else out_dtype
+    fused = gelu and all(dtype in (BF16, F16, F32) for dtype in dtypes)
+    return (_gelu_mlp if fused else _two_layers)(options, out_sharding, x, w1, b1, w2, b2)
+
+
+def _check_layer(
+    names: tuple[str, str, str], x_shape: Shape, w: ArrayLike, bias: ArrayLike | None
+) -> tuple[jax.Array, jax.Array | None]:
+    x_name, w_name, bias_name = names
+    w = as_operand(w_name, w)
+    if w.ndim != 2 or x_shape[-1:] != w.shape[:1]:
+        raise ValueError(
+            f"{x_name} has shape {x_shape} and {w_name} has shape {w.shape}, but they need shapes "
+            "(..., K) and (K, N). For stacked or transposed weights, use gemm."
+        )
+    bias = None if bias is None else as_array(bias_name, bias)
+    if bias is not None and bias.shape != w.shape[1:]:
+        raise ValueError(
+            f"{bias_name} has shape {bias.shape}, but needs shape {w.shape[1:]}: one entry for "
+            f"each column of {w_name}."
+        )
+    return w, bias
+
+
+def _two_layers(options: Any, out_sharding: Any, *arrays: Any) -> jax.Array:
+    hidden = linear(*arrays[:3], **options[0])
+    return linear(hidden, *arrays[3:], **options[1], out_sharding=out_sharding)
+
+
+def _gelu_mlp_jvp(
+    options: Any, out_sharding: Any, arrays: Sequence[Any], tangents: Sequence[Any]
+) -> tuple[jax.Array, jax.Array]:
+    """Leaves GELU's slope to the second product, whose transpose is then cuBLASLt's DGELU."""
+    live = [None if isinstance(tangent, SymbolicZero) else tangent for tangent in tangents]
+    if all(tangent is None for tangent in live[:3]):
+        return partial_jvp(functools.partial(_two_layers, options, out_sharding), arrays, live)
+
+    def first(x: jax.Array, w: jax.Array, bias: jax.Array | None) -> Sequence[jax.Array]:
+        problem, operands, _ = describe({"a": x, "b": w, "bias": bias}, label_matmul, **options[0])
+        return run(dataclasses.replace(problem, aux=True), operands, None, None)
+
+    (hidden, z), (_, dz) = partial_jvp(first, arrays[:3], live[:3])
+    problem, operands, _ = describe({"a": dz, "b": arrays[3]}, label_matmul, **options[1])
+    slope = "a_gelu", dict(problem.operand_axes)["a"]
+    problem = dataclasses.replace(problem, operand_axes=(*problem.operand_axes, slope))
+    (tangent,) = run(problem, [*operands, z], None, out_sharding)
+
+    second = functools.partial(linear, hidden, **options[1], out_sharding=out_sharding)
+    if all(tangent is None for tangent in live[3:]):
+        return second(*arrays[3:]), tangent
+    out, more = partial_jvp(second, arrays[3:], live[3:])
+    return out, tangent + more
+
+
+_gelu_mlp = jax.custom_jvp(_two_layers, nondiff_argnums=(0, 1))
+_gelu_mlp.defjvp(_gelu_mlp_jvp, symbolic_zeros=True)

@@ -1,0 +1,64 @@
+"""Equinox: a `Linear` that runs in cuBLASLt."""
+
+from collections.abc import Callable
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+
+from jax_ltgemm._gemm import gemm
+
+try:
+    import equinox as eqx
+except ModuleNotFoundError as error:
+    raise ImportError(
+        'jax_ltgemm.equinox needs Equinox: pip install "jax_ltgemm[equinox]"'
+    ) from error
+
+__all__ = ["Linear"]
+
+
+class Linear(eqx.nn.Linear):
+    """`equinox.nn.Linear` with the bias and an activation fused into the product.
+
+    It has the same arguments, leaves and initial values. It too takes one vector, and `jax.vmap`
+    makes one matrix product of many.
+
+    Args:
+        activation: `"relu"`, `"gelu"` or an elementwise function, as for `jax_ltgemm.gemm`. It is
+            static, so it cannot have parameters to train.
+    """
+
+    activation: str | Callable[[jax.Array], jax.Array] | None = eqx.field(static=True)
+
+    def __init__(
+        self,
+        in_features: int | Literal["scalar"],
+        out_features: int | Literal["scalar"],
+        use_bias: bool = True,
+        dtype: Any = None,
+        *,
+        key: jax.Array,
+        activation: str | Callable[[jax.Array], jax.Array] | None = None,
+    ) -> None:
+        super().__init__(in_features, out_features, use_bias, dtype, key=key)
+        self.activation = activation
+
+    def __call__(self, x: jax.Array, *, key: jax.Array | None = None) -> jax.Array:
+        """Applies the layer to one example. `key` is ignored, as in Equinox."""
+        shape = () if self.in_features == "scalar" else self.weight.shape[-1:]
+        if jnp.shape(x) != shape:
+            raise ValueError(
+                f"x has shape {jnp.shape(x)}, but the layer takes {shape}. For a batch, use "
+                "jax.vmap."
+            )
+        dtype = jnp.result_type(x, self.weight)
+        y = gemm(
+            jnp.asarray(x, dtype).reshape(shape or (1,)),
+            self.weight,
+            bias=self.bias,
+            activation=self.activation,
+            transpose_b=True,
+            out_dtype=dtype if self.bias is None else jnp.result_type(dtype, self.bias),
+        )
+        return y.reshape(()) if self.out_features == "scalar" else y

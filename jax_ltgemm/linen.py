@@ -1,0 +1,148 @@
+"""Flax linen: a `Dense` that runs in cuBLASLt, and `substitute` for models that use Flax's own."""
+
+import contextlib
+import dataclasses
+import functools
+import inspect
+import math
+import warnings
+from collections.abc import Callable, Hashable, Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jax_ltgemm import _flax
+
+try:
+    import flax.linen as nn
+except ModuleNotFoundError as error:
+    raise ImportError('jax_ltgemm.linen needs Flax: pip install "jax_ltgemm[flax]"') from error
+
+__all__ = ["Dense", "substitute"]
+
+
+# Flax names parameters after the class, so under another name checkpoints would not load.
+class Dense(nn.Dense):
+    """`flax.linen.Dense` with the bias and an activation fused into the product.
+
+    It has the same parameters and initial values, and takes the same arguments but for
+    `dot_general` and `dot_general_cls`.
+
+    Attributes:
+        activation: `"relu"`, `"gelu"` or an elementwise function, as for `jax_ltgemm.gemm`.
+    """
+
+    activation: _flax.Activation = None
+
+    def __post_init__(self) -> None:
+        _flax.refuse_own_product(functools.partial(getattr, self))
+        super().__post_init__()
+
+    @nn.compact
+    def __call__(self, inputs: Any) -> jax.Array:
+        return _apply(self, inputs)
+
+
+@contextlib.contextmanager
+def substitute(*, where: _flax.Where | None = None) -> Iterator[None]:
+    """Runs the `Dense` and `DenseGeneral` layers of an unmodified model through this library.
+
+    It is a context manager and a decorator, and acts while the model is traced. A jitted function
+    is traced anew for each `where`, and for none, so define `where` once and not in a loop.
+    The innermost `substitute` alone applies.
+
+    Args:
+        where: `where(path, module)` picks layers, `path` being the tuple of names from the root.
+            `None` picks all.
+
+    Warns:
+        UserWarning: If no layer is picked, and for each that is skipped because it has its own
+            `dot_general` or `dot_general_cls`.
+    """
+    _flax.check_where(where)
+    if not isinstance(where, Hashable):
+        raise TypeError(f"where is {where!r}, but jax.jit must hash it. Wrap it in a function.")
+    block = _Block(where)
+    with _current_block(block), nn.intercept_methods(_intercept):
+        yield
+
+    # Layers behind a cached trace are not met again, so their first visit vouches for them.
+    vouched = _modules_around_picks(where)
+    if block.picked:
+        vouched |= block.modules
+    elif not (vouched and block.modules <= vouched):
+        warnings.warn(
+            "substitute picked no Dense or DenseGeneral layer. Check `where`, and that the model "
+            "is called inside it.",
+            stacklevel=3,
+        )
+
+
+@dataclasses.dataclass(unsafe_hash=True)
+class _Block:
+    """One use of `substitute`. Two that are equal share their traces."""
+
+    where: _flax.Where | None
+    picked: bool = dataclasses.field(default=False, compare=False)
+    modules: set[str] = dataclasses.field(default_factory=set, compare=False)
+
+
+# JAX keys its caches on this, as it does not on Flax's interceptors.
+_current_block = jax.make_user_context(None)
+
+
+@functools.lru_cache
+def _modules_around_picks(where: _flax.Where | None) -> set[str]:
+    """The kinds of module that have run in a block in which `where` picked something."""
+    return set()
+
+
+# Subclasses and lifted layers have a `__call__` of their own, which must run and may lead to these.
+_METHODS = [inspect.unwrap(layer.__call__) for layer in (nn.Dense, nn.DenseGeneral, Dense)]
+
+
+def _intercept(proceed: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:
+    block, module = _current_block.value, context.module
+    block.modules.add(type(module).__qualname__)
+    if context.orig_method.func in _METHODS and _flax.picks(block.where, module.path, module):
+        block.picked = True
+        return _apply(module, *args, **kwargs)
+    return proceed(*args, **kwargs)
+
+
+def _apply(layer: nn.Dense | nn.DenseGeneral, inputs: Any) -> jax.Array:
+    general = isinstance(layer, nn.DenseGeneral)
+    axis, batch_dims = (layer.axis, _flax.as_tuple(layer.batch_dims)) if general else (-1, ())
+    if sorted(batch_dims) != list(range(len(batch_dims))):
+        raise ValueError(f"batch_dims is {batch_dims}, but must be the leading axes: 0, 1, ...")
+    shape = jnp.shape(inputs)
+    batch = shape[: len(batch_dims)]
+    fan_in = batch + tuple(shape[each] for each in _flax.input_axes(axis, len(shape)))
+    features = _flax.as_tuple(layer.features)
+
+    kernel = _parameter(layer, "kernel", layer.kernel_init, fan_in, features)
+    bias = _parameter(layer, "bias", layer.bias_init, batch + features) if layer.use_bias else None
+    operands: list[Any] = layer.promote_dtype(inputs, kernel, bias, dtype=layer.dtype)
+    return _flax.project(
+        *operands,
+        axis=axis,
+        batch_rank=len(batch),
+        precision=layer.precision,
+        activation=layer.activation if isinstance(layer, Dense) else None,
+    )
+
+
+def _parameter(
+    layer: nn.Dense | nn.DenseGeneral, name: str, init: Callable[..., Any], *groups: tuple[int, ...]
+) -> jax.Array:
+    """A parameter with the axes of all `groups`. As in Flax, `init` sees each group as one axis."""
+    shape = sum(groups, ())
+    flat = tuple(math.prod(group) for group in groups)
+
+    def init_flat(key: jax.Array) -> Any:
+        # The value may be boxed with partitioning metadata.
+        value = init(key, flat, layer.param_dtype)
+        return value if flat == shape else jax.tree.map(lambda leaf: leaf.reshape(shape), value)
+
+    return layer.param(name, init_flat)
