@@ -11,15 +11,17 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
 import jax
 
-from benchmarks import races, report, timing
+from benchmarks import lowering, races, report, steps, timing, training
 from jax_ltgemm._device import current_device
+
+PARTS = ["races", "steps", "sweep", "lowering"]
 
 
 def main() -> None:
     installed = ["xla", "torch"] if importlib.util.find_spec("torch") else ["xla"]
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("--only", choices=["races", "sweep"], help="run one of the two parts")
-    parser.add_argument("--match", default="", help="run the races whose name contains this")
+    parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS, help="default: all")
+    parser.add_argument("--match", default="", help="run the races and steps with this in the name")
     parser.add_argument(
         "--step",
         type=int,
@@ -33,9 +35,16 @@ def main() -> None:
     parser.add_argument("--out", type=Path, default=Path("benchmarks/results"))
     args = parser.parse_args()
 
-    chosen = [race for race in races.RACES if args.match in race.name]
-    if not chosen:
-        parser.error(f"no race has {args.match!r} in its name")
+    chosen_races, chosen_steps = (
+        [each for each in listed if args.match in each.name and part in args.only]
+        for part, listed in (("races", races.RACES), ("steps", steps.STEPS))
+    )
+    if args.match and not (chosen_races or chosen_steps):
+        parser.error(f"no race or step to be run has {args.match!r} in its name")
+    if "lowering" in args.only:
+        print(lowering.report())
+    if set(args.only) == {"lowering"}:
+        return
     if jax.default_backend() != "gpu":
         parser.error(f"the benchmarks need an NVIDIA GPU, and JAX is on {jax.default_backend()}")
     setting = f"{current_device()}, JAX {jax.__version__}"
@@ -44,16 +53,24 @@ def main() -> None:
     args.out.mkdir(parents=True, exist_ok=True)
 
     def run_all(problems: Iterable[races.Race], rounds: int, seconds: float) -> list[timing.Result]:
+        print(f"\n{report.HEADER}")
         results = []
         for race in problems:
             results.append(timing.run(race, args.peers, rounds, seconds))
             print(report.row(results[-1]), flush=True)
         return results
 
-    print(f"{setting}\n\n{report.HEADER}")
-    if args.only != "sweep":
-        report.write_races(run_all(chosen, rounds=9, seconds=0.05), setting, args.out)
-    if args.only != "races":
+    print(setting)
+    if chosen_races:
+        report.write_races(run_all(chosen_races, rounds=9, seconds=0.05), setting, args.out)
+    if chosen_steps:
+        print(f"\n{report.STEP_HEADER}")
+        results = []
+        for step in chosen_steps:
+            results.append(training.run(step, rounds=9, seconds=0.08))
+            print(report.step_rows(results[-1]), flush=True)
+        report.write_steps(results, setting, args.out)
+    if "sweep" in args.only:
         sweep = run_all(races.sweep(args.step), rounds=4, seconds=0.04)
         report.write_sweep(sweep, setting, args.out)
     print(f"\nTables and plots are in {args.out}.")

@@ -32,6 +32,11 @@ def _cut(
     return (values * 32 if dtype == jnp.int8 else values).astype(dtype)
 
 
+def normal(shape: tuple[int, ...], dtype: Any, seed: int) -> jax.Array:
+    start = int(np.random.default_rng(seed).integers(_POOL_SIZE - math.prod(shape)))
+    return _cut(_pool(), start, shape, dtype, False)
+
+
 def make_inputs(race: Race, copies: int) -> list[Inputs]:
     m, n, k = race.shape
     shapes = {"a": (m, k), "b": (n, k) if race.transpose_b else (k, n)} | race.extras

@@ -7,11 +7,17 @@ from pathlib import Path
 from matplotlib.figure import Figure
 
 from benchmarks.races import LAYERS
+from benchmarks.steps import XLA
 from benchmarks.timing import OURS, TORCH, Result
+from benchmarks.training import StepResult
 
 HEADER = (
     "| Problem | M x N x K | Ours (us) | TFLOP/s | XLA (us) | XLA / ours (target) "
     "| PyTorch / ours (target) | Notes |\n|---|---|--:|--:|--:|---|---|---|"
+)
+STEP_HEADER = (
+    "| Step | Through | Ours (us) | XLA (us) | XLA / ours (target) | Peak MiB, ours / XLA "
+    "| Distance from XLA |\n|---|---|--:|--:|---|--:|--:|"
 )
 
 
@@ -26,7 +32,10 @@ def _tflops(result: Result, microseconds: float) -> float:
 def _ratio(result: Result, peer: str | None, target: float | None) -> str:
     if peer not in result.microseconds:
         return ""
-    ratio = result.ratio(peer)
+    return _against(result.ratio(peer), target)
+
+
+def _against(ratio: float, target: float | None) -> str:
     if target is None:
         return f"{ratio:.2f}"
     return f"{ratio:.2f} ({target}{', **missed**' if ratio < target else ''})"
@@ -48,6 +57,27 @@ def row(result: Result) -> str:
         "; ".join(notes),
     ]
     return f"| {' | '.join(cells)} |"
+
+
+def step_rows(result: StepResult) -> str:
+    rows = []
+    for name, entry in result.step.ours.items():
+        cells = [
+            result.step.name,
+            name,
+            f"{result.median(name):.0f}",
+            f"{result.median(XLA):.0f}",
+            _against(result.median(XLA) / result.median(name), entry.targets.get(XLA)),
+            " / ".join(f"{result.peak_bytes[each] / 2**20:.0f}" for each in (name, XLA)),
+            f"{result.errors[name]:.1%}",
+        ]
+        rows.append(f"| {' | '.join(cells)} |")
+    return "\n".join(rows)
+
+
+def write_steps(results: list[StepResult], setting: str, directory: Path) -> None:
+    lines = [setting, "", STEP_HEADER, *map(step_rows, results)]
+    (directory / "steps.md").write_text("\n".join(lines) + "\n")
 
 
 def write_races(results: list[Result], setting: str, directory: Path) -> None:

@@ -5,6 +5,7 @@ import random
 import statistics
 import time
 from collections.abc import Collection
+from typing import Any
 
 import jax.numpy as jnp
 
@@ -39,14 +40,26 @@ def run(race: Race, peers: Collection[str], rounds: int, seconds: float) -> Resu
     if "torch" in peers:
         contestants[TORCH] = in_torch(race, inputs)
 
-    sample, calls = Sample(race, inputs[-1]), {}
+    sample = Sample(race, inputs[-1])
     for name, contestant in contestants.items():
-        # The first run tunes, the second captures a graph, and the third is what gets timed.
-        _seconds_per_call(contestant, 2)
-        out = jnp.from_dlpack(contestant.wait(contestant.start()))
-        sample.check(f"{name} at {race.name} {race.shape}", out)
-        calls[name] = max(2, round(seconds / _seconds_per_call(contestant, 3)))
+        sample.check(f"{name} at {race.name} {race.shape}", jnp.from_dlpack(warm_up(contestant)))
+    return Result(race, take_turns(contestants, rounds, seconds, copies=len(inputs)))
 
+
+def warm_up(contestant: Contestant) -> Any:
+    """The first run tunes and the second captures a graph. This gives the third one's result."""
+    _seconds_per_call(contestant, 2)
+    return contestant.wait(contestant.start())
+
+
+def take_turns(
+    contestants: dict[str, Contestant], rounds: int, seconds: float, copies: int = 1
+) -> dict[str, list[float]]:
+    """The microseconds that one copy took, for each contestant and round."""
+    calls = {
+        name: max(2, round(seconds / _seconds_per_call(contestant, 3)))
+        for name, contestant in contestants.items()
+    }
     # The GPU's clock follows its recent power draw, so a turn inherits some of the one before it.
     # Hence the changing order, and the half turn that is not timed.
     order = random.Random(0)
@@ -55,8 +68,8 @@ def run(race: Race, peers: Collection[str], rounds: int, seconds: float) -> Resu
         for name in order.sample(list(contestants), len(contestants)):
             _seconds_per_call(contestants[name], calls[name] // 2)
             elapsed = _seconds_per_call(contestants[name], calls[name])
-            microseconds[name].append(elapsed * 1e6 / len(inputs))
-    return Result(race, microseconds)
+            microseconds[name].append(elapsed * 1e6 / copies)
+    return microseconds
 
 
 def _copies(race: Race) -> int:
