@@ -78,7 +78,13 @@ def contract(
 
 
 def _as_tuples(dimension_numbers: Dimensions) -> Any:
-    return tuple(tuple(tuple(map(int, axes)) for axes in pair) for pair in dimension_numbers)
+    try:
+        return tuple(tuple(tuple(map(int, axes)) for axes in pair) for pair in dimension_numbers)
+    except TypeError:
+        raise TypeError(
+            f"dimension_numbers is {dimension_numbers!r}. Pass ((lhs_contracted, rhs_contracted), "
+            "(lhs_batch, rhs_batch)), each a sequence of axes."
+        ) from None
 
 
 _lax_dot = jax.jit(lax.dot_general, static_argnums=(2, 3, 4))

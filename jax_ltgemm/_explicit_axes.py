@@ -31,7 +31,7 @@ def _shard_map(
     multiply: Evaluate, problem: Problem, operands: Operands, mesh: AbstractMesh
 ) -> Sequence[jax.Array]:
     given = {name: cuts_of(operands[name].axes, jax.typeof(operands[name].array)) for name in "ab"}
-    given["out"] = dict(problem.out_cuts)
+    given["out"] = dict.fromkeys(problem.out_axes, ()) | dict(problem.out_cuts)
     depth = contracted(operands, problem.out_axes)
     cuts = _shards.choose_cuts(given, depth, sizes_of(operands), mesh.shape)
     in_specs = tuple(_shards.spec_of(operand.axes, cuts) for operand in operands.values())

@@ -223,7 +223,8 @@ def _aux_fits(problem: Problem, operands: Operands, layout: Layout) -> bool:
     out, arithmetic = problem.out_dtype, problem.arithmetic
     if out not in (BF16, F16, F32) or out != arithmetic.dtypes[0] or arithmetic.compute == "16F":
         return False
-    if "out_gelu" in operands and operands["out_gelu"].array.dtype != out:
+    # cuBLASLt's slope is right to only five digits, which would show in float32.
+    if "out_gelu" in operands and (operands["out_gelu"].array.dtype != out or out == F32):
         return False
     if _varies(operands, "out_gelu") - set(layout.result_axes):
         return False

@@ -69,9 +69,9 @@ def mlp(
 ) -> jax.Array:
     """`activation(x @ w1 + b1) @ w2 + b2`, for `x[..., K]`, `w1[K, H]` and `w2[H, N]`.
 
-    It gives what two calls of `linear` give. With GELU its backward pass is faster, because the
-    activation's slope is fused into a product. `out_dtype` and `out_sharding` are the second
-    layer's; the other arguments and the errors are those of `gemm`.
+    It gives what two calls of `linear` give. With GELU and 16-bit types its backward pass is
+    faster, because the activation's slope is fused into a product. `out_dtype` and `out_sharding`
+    are the second layer's; the other arguments and the errors are those of `gemm`.
     """
     x = as_operand("x", x)
     w1, b1 = _check_layer(("x", "w1", "b1"), x.shape, w1, b1)

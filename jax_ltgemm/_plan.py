@@ -116,7 +116,7 @@ def _describe_call(
         x_scale_mode=x_mode,
         w_scale_mode=w_mode,
         scalars=np.array([fusion.alpha, fusion.beta], arithmetic.accumulator),
-        in_place=inputs.get("c") == results["d"] and _is_made_anew(operands["c"], inputs["c"]),
+        in_place=inputs.get("c") == results["d"] and _may_overwrite(operands["c"], inputs["c"]),
         strided_axis=-1 if int8 or x_mode != "scalar" else _longest_axis(batch),
         max_rows=_MAX_INT8_ROWS if int8 else _MAX_ROWS,
         tuning=tuning,
@@ -130,9 +130,11 @@ def _name_epilogue(problem: Problem, fusion: Fusion) -> str:
     return "_".join(part for part in parts if part and fusion.complete) or "default"
 
 
-def _is_made_anew(operand: Labelled, buffer: jax.ShapeDtypeStruct) -> bool:
-    """Overwriting the caller's own array would make XLA copy it first."""
-    return (operand.array.size, operand.array.dtype) != (math.prod(buffer.shape), buffer.dtype)
+def _may_overwrite(c: Labelled, buffer: jax.ShapeDtypeStruct) -> bool:
+    # Overwriting the caller's own array would make XLA copy it first.
+    made_anew = (c.array.size, c.array.dtype) != (math.prod(buffer.shape), buffer.dtype)
+    # In place, some algorithms round the product to the result's type before they add c.
+    return made_anew and buffer.dtype.itemsize >= F32.itemsize
 
 
 def _longest_axis(batch: list[Size]) -> int:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from typing import Any
 
 import jax
@@ -24,7 +25,10 @@ def evaluate(problem: Problem, operands: Operands, out_sharding: Any = None) -> 
 
 
 def gelu_slope(z: jax.Array) -> jax.Array:
-    return jax.jvp(jax.nn.gelu, (z,), (jnp.ones_like(z),))[1]
+    """The tanh form is `z * sigmoid(u)`. Spelled so, its slope loses no digits in the tails."""
+    c = math.sqrt(8 / math.pi)
+    u, du = c * z * (1 + 0.044715 * z**2), c * (1 + 3 * 0.044715 * z**2)
+    return lax.logistic(u) + lax.logistic(u) * lax.logistic(-u) * z * du
 
 
 def apply_a_gelu(operands: Operands) -> Operands:

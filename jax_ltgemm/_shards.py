@@ -1,16 +1,18 @@
 """How a product is cut over a mesh, and what each device then computes."""
 
 import dataclasses
+import itertools
 import math
 from collections.abc import Mapping, Sequence
 
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.core import max_dim
 from jax.sharding import PartitionSpec
 
 from jax_ltgemm import _reference
-from jax_ltgemm._axes import BLOCK, Labelled, Sizes
+from jax_ltgemm._axes import BLOCK, Labelled, Size, Sizes, extent
 from jax_ltgemm._dtypes import F32, I32
 from jax_ltgemm._problem import Evaluate, Operands, Problem, contracted, select, sizes_of
 
@@ -26,12 +28,19 @@ def choose_cuts(
     As in XLA's own dot, a contracted axis stays split where both operands are, and otherwise the
     result decides. An axis that does not divide is not cut, or its padding would be summed.
     """
-    a, b = given["a"], given["b"]
+    a, b, out = given["a"], given["b"], given["out"]
     agreed = {label: tuple(name for name in a[label] if name in b[label]) for label in depth}
+
+    def volume(array: Cuts) -> Size:
+        return extent(array.keys() & sizes.keys(), sizes)
+
+    # Where an operand has a cut that the result lacks, one of them must be gathered.
+    larger = (x for x in (a, b) if max_dim(volume(x), volume(out)) == volume(x))
+    own = ({label: x[label] for label in x if label not in depth} for x in larger)
     cuts: dict[str, tuple[str, ...]] = {}
-    for wishes in (agreed, given["out"], a, b):
+    for wishes in (agreed, out, *own):
         for label, names in wishes.items():
-            free = tuple(name for name in names if name not in sum(cuts.values(), ()))
+            free = tuple(itertools.takewhile(lambda x: x not in sum(cuts.values(), ()), names))
             count = math.prod(mesh_shape[name] for name in free)
             if free and label not in cuts and label.islower() and sizes[label] % count == 0:
                 cuts[label] = free

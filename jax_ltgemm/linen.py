@@ -107,7 +107,8 @@ def _intercept(proceed: Callable[..., Any], args: Any, kwargs: Any, context: Any
     block.modules.add(type(module).__qualname__)
     if context.orig_method.func in _METHODS and _flax.picks(block.where, module.path, module):
         block.picked = True
-        return _apply(module, *args, **kwargs)
+        # Returning a result here would bypass later interceptors. They all end in this partial.
+        context.orig_method.__setstate__((_apply, (module,), None, None))
     return proceed(*args, **kwargs)
 
 

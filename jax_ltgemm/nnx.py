@@ -97,7 +97,16 @@ def _converted(cls: type) -> type:
     if cls in (nnx.Linear, nnx.LinearGeneral):
         return Linear if cls is nnx.Linear else _LinearGeneral
     base = _LinearBase if issubclass(cls, nnx.Linear) else _LinearGeneral
-    return type(cls.__name__, (cls, base), {"__module__": __name__})
+
+    def reduce(layer: Any, protocol: int) -> tuple[Any, ...]:
+        # Pickle looks classes up by name, and this one has none of its own.
+        return _blank, (cls,), *object.__reduce_ex__(layer, max(protocol, 2))[2:]
+
+    return type(cls.__name__, (cls, base), {"__module__": __name__, "__reduce_ex__": reduce})
+
+
+def _blank(cls: type) -> Any:
+    return object.__new__(_converted(cls))
 
 
 def _apply(layer: nnx.Linear | nnx.LinearGeneral, inputs: Any, **options: Any) -> jax.Array:

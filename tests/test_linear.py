@@ -119,7 +119,7 @@ def test_the_gradient_keeps_the_precision_that_the_product_was_traced_with():
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("sizes", [(16, 64, 4096), (1000, 776, 136), (2048, 3072, 768)], ids=str)
-@pytest.mark.parametrize("dtype", [BF16, F32], ids=str)
+@pytest.mark.parametrize("dtype", [BF16, F16, F32], ids=str)
 def test_every_algorithm_of_the_gelu_epilogues(dtype, sizes):
     m, hidden, k = sizes
     x, w = integers((m, k), dtype), (integers((k, hidden)) / 32).astype(dtype)
@@ -132,9 +132,11 @@ def test_every_algorithm_of_the_gelu_epilogues(dtype, sizes):
         "dgelu": {"d": product * gelu_slope(wide(slope_at))},
     }
 
-    calls = lower(with_gradients(lt.mlp), x, w, bias[0], w.T, None).calls
-    for epilogue, want in wanted.items():
-        (call,) = (call for call in calls if call.epilogue == epilogue)
+    lowered = lower(with_gradients(lt.mlp), x, w, bias[0], w.T, None)
+    calls = [call for call in lowered.calls if call.epilogue in wanted]
+    assert len(calls) == (1 if dtype == F32 else 2)  # In float32, the slope is left to XLA.
+    for call in calls:
+        want = wanted[call.epilogue]
         arrays = buffers | {"w": buffers["w"].T if call.w_transposed else buffers["w"]}
         for index in range(len(_device.current_device().ask(call))):
             picked = dataclasses.replace(call, tuning=lt.Tuning(algorithm=index))

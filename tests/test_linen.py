@@ -235,6 +235,20 @@ def test_where_picks_by_path_and_module():
     assert result.call.results["d"].shape[-1] == 16 and "dot_general" in result.ops
 
 
+@pytest.mark.parametrize("order", [1, -1])
+def test_other_interceptors_still_act(order):
+    def add_one(proceed, args, kwargs, context):
+        return proceed(*args, **kwargs) + 1
+
+    layer = nn.Dense(8, precision="highest")
+    variables = on_cpu(layer.init, KEY, X)
+    expected = layer.apply(variables, X) + 1
+    first, second = [substitute(), nn.intercept_methods(add_one)][::order]
+    with first, second:
+        assert_same(layer.apply(variables, X), expected)
+        assert lower(layer.apply, variables, X).call.epilogue == "bias"
+
+
 def test_the_innermost_substitute_applies():
     with substitute():
         with substitute(where=lambda path, _: path == ("head",)):

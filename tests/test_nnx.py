@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+import pickle
 import sys
 
 import jax
@@ -90,7 +91,16 @@ def test_convert_keeps_state_values_and_gradients(way, name):
     model, state, expected = stock_case(name)
     ours, our_state = pure(convert(model))
     assert_same(our_state, state, tolerance=0)
-    assert_same(jax.jit(with_gradients(ours))(state, X), expected)
+    # NNX's attention does not pass its precision on to the products of activations.
+    with jax.default_matmul_precision("highest"):
+        assert_same(jax.jit(with_gradients(ours))(state, X), expected)
+
+
+def test_a_converted_subclass_can_be_pickled():
+    model = convert(make(Gated, 16, 8))
+    copy = pickle.loads(pickle.dumps(model))
+    assert type(copy) is type(model)
+    assert_same(copy(X), model(X), tolerance=0)
 
 
 @pytest.mark.parametrize("name", STOCK)

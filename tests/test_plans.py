@@ -131,7 +131,7 @@ def test_xla_compiles_nothing_around_the_call(in_axes, transposes):
     ("dtype", "extras"),
     [
         (BF16, {"bias": spec((3072,), BF16), "c": spec((4096, 3072), BF16)}),
-        (BF16, {"c": spec((4096, 1), BF16)}),
+        (F32, {"c": spec((4096, 1), F32)}),
         (E4M3, {"a_scale": spec((4096, 1), F32), "b_scale": spec((3072, 1), F32)}),
         (E4M3, {"a_scale": spec((4096, 8), F32), "b_scale": spec((24, 8), F32)}),
         (I8, {}),
@@ -173,6 +173,14 @@ def test_many_small_scaled_products_share_one_launch():
 
     assert lowered(1024, 64).call.strided_axis == 0
     assert lowered(4, 64).call.x_scale_mode == lowered(16, 2048).call.x_scale_mode == "vector"
+
+
+def test_a_16_bit_result_never_overwrites_c():
+    for dtype in (BF16, F32):
+        matrix = spec((64, 64), dtype)
+        assert lower_gemm(a=matrix, b=matrix, c=spec((64, 1), dtype)).call.in_place == (
+            dtype == F32
+        )
 
 
 def test_a_shared_c_is_not_repeated_over_the_batch():

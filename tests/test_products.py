@@ -113,8 +113,10 @@ def test_a_wide_c_is_not_rounded_first_and_does_not_widen_the_result(gemm):
     assert check(gemm, **arguments, c=c).dtype == BF16
 
 
-def test_a_broadcast_c_is_added_once(gemm):
-    check(gemm, **operands(264, 144, 72, BF16), c=integers((264, 1), BF16))  # Tuned here, in place.
+@pytest.mark.parametrize("dtype", [BF16, F32], ids=str)
+def test_a_broadcast_c_is_added_once(gemm, dtype):
+    # It is tuned here, and in float32 runs in place.
+    check(gemm, **operands(264, 144, 72, dtype), c=integers((264, 1), dtype))
 
 
 def test_a_donated_c_is_added_once(gemm):

@@ -18,7 +18,7 @@ from tests import double
 from tests.conftest import planner_on_the_cpu
 from tests.derivatives import assert_close, in_float64, plain, with_gradients, with_tangent
 from tests.lowered import lower
-from tests.oracle import BF16, E4M3, F32, I8, assert_right, bias_of, distinct, integers, normal
+from tests.oracle import BF16, E4M3, F16, F32, I8, assert_right, bias_of, distinct, integers, normal
 
 AUTO, EXPLICIT = AxisType.Auto, AxisType.Explicit
 both_kinds = pytest.mark.parametrize("kind", [AUTO, EXPLICIT], ids=lambda kind: kind.name)
@@ -60,7 +60,7 @@ def collectives(compiled):
     return counts
 
 
-# The shardings of x[batch, M, K], w[K, N] and the result, and how many ways the work is split.
+# The shardings of x[batch, M, K], w[K, N] and the result, and the fewest ways a product is split.
 STRATEGIES = {
     "data": (P("x"), P(), P("x"), 4),
     "rows": (P(None, ("y", "x")), P(), P(None, ("y", "x")), 8),
@@ -68,6 +68,8 @@ STRATEGIES = {
     "depth": (P(None, None, "x"), P("x"), P(), 4),
     "depth, scattered": (P(None, None, "x"), P("x"), P(None, "x"), 4),
     "FSDP": (P("x"), P("x"), P("x"), 4),
+    "FSDP over both axes": (P("x"), P(("x", "y")), P("x"), 4),
+    "FSDP over another axis": (P("x"), P("y"), P("x"), 4),
     "FSDP and columns": (P("x"), P("x", "y"), P("x", None, "y"), 8),
     "FSDP and depth": (P("x", None, "y"), P("y", "x"), P("x"), 8),
 }
@@ -78,7 +80,7 @@ STRATEGIES = {
 def test_each_shard_has_a_call_and_no_more_is_sent_than_for_jnp_dot(launch, kind, strategy):
     x_spec, w_spec, out_spec, ways = STRATEGIES[strategy]
     mesh, specs = mesh_of(kind), (x_spec, w_spec, P(*out_spec[2:]))
-    arrays = normal((4, 16, 32)), normal((32, 48)) / 4, normal((48,))
+    arrays = normal((4, 64, 32)), normal((32, 48)) / 4, normal((48,))
     typed = {"out_sharding": out_spec} if kind == EXPLICIT else {}
 
     def ours(x, w, bias):
@@ -92,7 +94,7 @@ def test_each_shard_has_a_call_and_no_more_is_sent_than_for_jnp_dot(launch, kind
         return out, backward(cotangent)
 
     with jax.set_mesh(mesh):
-        args = put(mesh, (normal((4, 16, 48)), *arrays), (out_spec, *specs))
+        args = put(mesh, (normal((4, 64, 48)), *arrays), (out_spec, *specs))
         mine, stock = (
             jax.jit(functools.partial(step, layer), out_shardings=(out_spec, specs))
             .lower(*args)
@@ -100,7 +102,7 @@ def test_each_shard_has_a_call_and_no_more_is_sent_than_for_jnp_dot(launch, kind
             for layer in (ours, theirs)
         )
         results = mine(*args)
-    assert flops(launch) == {4 * 16 * 32 * 48 // ways}
+    assert max(flops(launch)) == 4 * 64 * 32 * 48 // ways
     assert collectives(mine) <= collectives(stock)
     oracle = functools.partial(step, functools.partial(theirs, typed={}))
     assert_close(results, in_float64(oracle, *args))
@@ -109,7 +111,7 @@ def test_each_shard_has_a_call_and_no_more_is_sent_than_for_jnp_dot(launch, kind
 @both_kinds
 def test_a_tensor_parallel_mlp_fuses_gelu_both_ways(launch, kind):
     mesh, specs = mesh_of(kind), (P("x"), P(None, "y"), P("y"), P("y"), P())
-    arrays = [normal(s) / 2 for s in ((16, 8), (8, 32), (32,), (32, 8), (8,))]
+    arrays = [(normal(s) / 2).astype(F16) for s in ((16, 8), (8, 32), (32,), (32, 8), (8,))]
     typed = {"out_sharding": P("x")} if kind == EXPLICIT else {}
 
     def theirs(x, w1, b1, w2, b2):
