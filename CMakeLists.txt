@@ -14,7 +14,7 @@ execute_process(
   COMMAND_ERROR_IS_FATAL ANY)
 find_path(XLA_INCLUDE xla/ffi/api/ffi.h REQUIRED NO_DEFAULT_PATH
   PATHS ${python_path} PATH_SUFFIXES jaxlib/include)
-foreach(header IN ITEMS cublasLt.h cuda.h crt/host_defines.h)
+foreach(header IN ITEMS cublasLt.h cuda.h nvrtc.h crt/host_defines.h)
   string(MAKE_C_IDENTIFIER "INCLUDE_${header}" directory)
   find_path(${directory} ${header} REQUIRED
     HINTS ${python_path} ENV CUDA_HOME PATHS /usr/local/cuda
@@ -22,18 +22,26 @@ foreach(header IN ITEMS cublasLt.h cuda.h crt/host_defines.h)
   list(APPEND cuda_includes "${${directory}}")
 endforeach()
 
+# NVRTC compiles the kernels at run time, so the extension carries their source.
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS cuda/quantize.cu)
+file(READ cuda/quantize.cu kernels)
+file(WRITE "${PROJECT_BINARY_DIR}/quantize.cu.inc" "R\"source(${kernels})source\"")
+
 nanobind_add_module(_extension NOMINSIZE NB_SUPPRESS_WARNINGS
   cuda/algorithms.cc
   cuda/autotune.cc
   cuda/call.cc
   cuda/handler.cc
+  cuda/kernels.cc
   cuda/libraries.cc
   cuda/matmul.cc
   cuda/module.cc
   cuda/plans.cc
   cuda/problem.cc
+  cuda/quantizer.cc
   cuda/replay.cc)
 target_include_directories(_extension SYSTEM PRIVATE "${XLA_INCLUDE}" ${cuda_includes})
+target_include_directories(_extension PRIVATE "${PROJECT_BINARY_DIR}")
 target_compile_options(_extension PRIVATE -Wall -Wextra)
 target_link_libraries(_extension PRIVATE ${CMAKE_DL_LIBS})
 install(TARGETS _extension LIBRARY DESTINATION jax_ltgemm)

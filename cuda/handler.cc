@@ -1,6 +1,7 @@
 #include "handler.h"
 
 #include "plans.h"
+#include "quantizer.h"
 
 namespace ltgemm {
 namespace {
@@ -21,6 +22,22 @@ struct XlaAttributes {
   }
 };
 
+// Calls `visit(name, buffer, pointer)`, with the names that the attribute `buffers` lists.
+template <typename Visit>
+void ForEachBuffer(ffi::RemainingArgs operands, ffi::RemainingRets results,
+                   const XlaAttributes& attributes, Visit visit) {
+  std::string_view names = attributes.Text("buffers");
+  auto take = [&](const ffi::AnyBuffer& buffer) {
+    const std::string_view name = names.substr(0, names.find(' '));
+    names.remove_prefix(std::min(name.size() + 1, names.size()));
+    const auto dims = buffer.dimensions();
+    visit(name, Buffer{&FindType(buffer.element_type()), dims.begin(), int64_t(dims.size())},
+          buffer.untyped_data());
+  };
+  for (size_t i = 0; i < operands.size(); ++i) take(Unwrap(operands.get<ffi::AnyBuffer>(i)));
+  for (size_t i = 0; i < results.size(); ++i) take(*Unwrap(results.get<ffi::AnyBuffer>(i)));
+}
+
 Call Decode(ffi::RemainingArgs operands, ffi::RemainingRets results, ffi::Dictionary dictionary) {
   const XlaAttributes attributes{dictionary};
   Call call;
@@ -30,17 +47,11 @@ Call Decode(ffi::RemainingArgs operands, ffi::RemainingRets results, ffi::Dictio
   if (words.size() != call.host_scalars.words.size()) throw Failure("bad host_scalars");
   std::copy(words.begin(), words.end(), call.host_scalars.words.begin());
 
-  std::string_view names = attributes.Text("buffers");
-  auto take = [&](const ffi::AnyBuffer& buffer) {
-    const std::string_view name = names.substr(0, names.find(' '));
-    names.remove_prefix(std::min(name.size() + 1, names.size()));
+  ForEachBuffer(operands, results, attributes, [&](auto name, Buffer buffer, void* pointer) {
     const Slot slot = FindSlot(name);
-    const auto dims = buffer.dimensions();
-    call.buffers[slot] = {&FindType(buffer.element_type()), dims.begin(), int64_t(dims.size())};
-    call.pointers[slot] = buffer.untyped_data();
-  };
-  for (size_t i = 0; i < operands.size(); ++i) take(Unwrap(operands.get<ffi::AnyBuffer>(i)));
-  for (size_t i = 0; i < results.size(); ++i) take(*Unwrap(results.get<ffi::AnyBuffer>(i)));
+    call.buffers[slot] = buffer;
+    call.pointers[slot] = pointer;
+  });
   return call;
 }
 
@@ -57,28 +68,52 @@ void Run(const Call& call, CUstream stream) {
   });
 }
 
+void Multiply(CUstream stream, ffi::RemainingArgs operands, ffi::RemainingRets results,
+              ffi::Dictionary attributes) {
+  const Call call = Decode(operands, results, attributes);
+  try {
+    Run(call, stream);
+  } catch (const Failure& failure) {
+    throw Failure(failure.what() + (": " + call.ToString()));
+  }
+}
+
+void Quantize(CUstream stream, ffi::RemainingArgs operands, ffi::RemainingRets results,
+              ffi::Dictionary dictionary) {
+  const XlaAttributes attributes{dictionary};
+  QuantizerCall call;
+  call.kernel = attributes.Text("kernel");
+  call.straight.tile = attributes.Text("straight_tile");
+  call.transposed.tile = attributes.Text("transposed_tile");
+  ForEachBuffer(operands, results, attributes, [&](auto name, Buffer buffer, void* pointer) {
+    call.Find(name) = {buffer, pointer};
+  });
+  call.Run(stream);
+}
+
+template <auto function>
 ffi::Error Execute(CUstream stream, ffi::RemainingArgs operands, ffi::RemainingRets results,
                    ffi::Dictionary attributes) {
   try {
-    const Call call = Decode(operands, results, attributes);
-    try {
-      Run(call, stream);
-    } catch (const Failure& failure) {
-      throw Failure(failure.what() + (": " + call.ToString()));
-    }
+    function(stream, operands, results, attributes);
   } catch (const std::exception& error) {
     return ffi::Error::Internal(std::string("jax_ltgemm: ") + error.what());
   }
   return ffi::Error::Success();
 }
 
+auto Signature() {
+  return ffi::Ffi::Bind()
+      .Ctx<ffi::PlatformStream<CUstream>>()
+      .RemainingArgs()
+      .RemainingRets()
+      .Attrs();
+}
+
 }  // namespace
 }  // namespace ltgemm
 
-XLA_FFI_DEFINE_HANDLER_SYMBOL(LtgemmMatmul, ltgemm::Execute,
-                              xla::ffi::Ffi::Bind()
-                                  .Ctx<xla::ffi::PlatformStream<CUstream>>()
-                                  .RemainingArgs()
-                                  .RemainingRets()
-                                  .Attrs(),
+XLA_FFI_DEFINE_HANDLER_SYMBOL(LtgemmMatmul, ltgemm::Execute<ltgemm::Multiply>, ltgemm::Signature(),
                               {xla::ffi::Traits::kCmdBufferCompatible});
+XLA_FFI_DEFINE_HANDLER_SYMBOL(LtgemmQuantize, ltgemm::Execute<ltgemm::Quantize>,
+                              ltgemm::Signature(), {xla::ffi::Traits::kCmdBufferCompatible});

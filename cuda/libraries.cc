@@ -30,6 +30,11 @@ const CublasLt& Lt() {
   return *library;
 }
 
+const Nvrtc& Rtc() {
+  static const Nvrtc* library = new Nvrtc("libnvrtc.so." + std::to_string(cuda_major));
+  return *library;
+}
+
 const Driver& Cuda() {
   static const Driver* driver = new Driver("libcuda.so.1");
   return *driver;
@@ -45,6 +50,23 @@ void Check(CUresult status, const char* action) {
   const char* name = nullptr;
   Cuda().cuGetErrorName(status, &name);
   throw Failure(std::string(name ? name : "an unknown CUDA error") + " while " + action);
+}
+
+void Check(nvrtcResult status, const char* action) {
+  if (status == NVRTC_SUCCESS) return;
+  throw Failure(std::string(Rtc().nvrtcGetErrorString(status)) + " while " + action);
+}
+
+CUdevice CurrentDevice() {
+  CUdevice device;
+  Check(Cuda().cuCtxGetDevice(&device), "finding the current device");
+  return device;
+}
+
+int DeviceAttribute(CUdevice_attribute attribute) {
+  int value;
+  Check(Cuda().cuDeviceGetAttribute(&value, attribute, CurrentDevice()), "querying the device");
+  return value;
 }
 
 }  // namespace ltgemm

@@ -1,8 +1,9 @@
-// cuBLASLt and the CUDA driver, resolved at run time so that one binary serves CUDA 12 and 13.
+// cuBLASLt, NVRTC and the driver, resolved at run time so that one binary serves CUDA 12 and 13.
 #pragma once
 
 #include <cublasLt.h>
 #include <cuda.h>
+#include <nvrtc.h>
 
 #include <stdexcept>
 #include <string>
@@ -53,6 +54,18 @@ struct CublasLt : SharedLibrary {
   LTGEMM_IMPORT(cublasLtMatrixLayoutSetAttribute);
 };
 
+struct Nvrtc : SharedLibrary {
+  using SharedLibrary::SharedLibrary;
+  LTGEMM_IMPORT(nvrtcCompileProgram);
+  LTGEMM_IMPORT(nvrtcCreateProgram);
+  LTGEMM_IMPORT(nvrtcDestroyProgram);
+  LTGEMM_IMPORT(nvrtcGetCUBIN);
+  LTGEMM_IMPORT(nvrtcGetCUBINSize);
+  LTGEMM_IMPORT(nvrtcGetErrorString);
+  LTGEMM_IMPORT(nvrtcGetProgramLog);
+  LTGEMM_IMPORT(nvrtcGetProgramLogSize);
+};
+
 struct Driver : SharedLibrary {
   using SharedLibrary::SharedLibrary;
   LTGEMM_IMPORT(cuCtxGetDevice);
@@ -71,9 +84,12 @@ struct Driver : SharedLibrary {
   LTGEMM_IMPORT(cuGraphExecDestroy);
   LTGEMM_IMPORT(cuGraphInstantiateWithFlags);
   LTGEMM_IMPORT(cuGraphLaunch);
+  LTGEMM_IMPORT(cuLaunchKernel);
   LTGEMM_IMPORT(cuMemAllocAsync);
   LTGEMM_IMPORT(cuMemFreeAsync);
   LTGEMM_IMPORT(cuMemsetD32Async);
+  LTGEMM_IMPORT(cuModuleGetFunction);
+  LTGEMM_IMPORT(cuModuleLoadData);
   LTGEMM_IMPORT(cuStreamBeginCapture);
   LTGEMM_IMPORT(cuStreamCreate);
   LTGEMM_IMPORT(cuStreamDestroy);
@@ -86,13 +102,29 @@ struct Driver : SharedLibrary {
       reinterpret_cast<decltype(&::cuEventElapsedTime)>(Find("cuEventElapsedTime"));
 };
 
-// Names the CUDA major version whose cuBLASLt `Lt` opens on first use. If JAX has loaded that
-// library by then, it is the same copy.
+// Names the CUDA major version whose libraries `Lt` and `Rtc` open on first use. If JAX has
+// loaded them by then, they are the same copies.
 void SelectCuda(int major);
 const CublasLt& Lt();
+const Nvrtc& Rtc();
 const Driver& Cuda();
 
 void Check(cublasStatus_t status, const char* action);
 void Check(CUresult status, const char* action);
+void Check(nvrtcResult status, const char* action);
+
+CUdevice CurrentDevice();
+int DeviceAttribute(CUdevice_attribute attribute);
+
+// Lets this thread allocate and load kernels without voiding a capture in progress.
+class RelaxedCapture {
+ public:
+  RelaxedCapture() { Check(Cuda().cuThreadExchangeStreamCaptureMode(&mode_), "relaxing capture"); }
+  RelaxedCapture(const RelaxedCapture&) = delete;
+  ~RelaxedCapture() { Cuda().cuThreadExchangeStreamCaptureMode(&mode_); }
+
+ private:
+  CUstreamCaptureMode mode_ = CU_STREAM_CAPTURE_MODE_RELAXED;
+};
 
 }  // namespace ltgemm

@@ -79,18 +79,6 @@ Owned<cublasLtMatrixLayout_t> MakeLayout(const Problem::Operand& operand, int64_
 
 }  // namespace
 
-CUdevice CurrentDevice() {
-  CUdevice device;
-  Check(Cuda().cuCtxGetDevice(&device), "finding the current device");
-  return device;
-}
-
-int DeviceAttribute(CUdevice_attribute attribute) {
-  int value;
-  Check(Cuda().cuDeviceGetAttribute(&value, attribute, CurrentDevice()), "querying the device");
-  return value;
-}
-
 Matmul::Matmul(const Problem& p, const Pointers& pointers)
     : problem_(p),
       handle_(CurrentHandle()),

@@ -12,9 +12,6 @@ namespace ltgemm {
 template <typename Handle, typename Status = cublasStatus_t>
 using Owned = std::unique_ptr<std::remove_pointer_t<Handle>, Status (*)(Handle)>;
 
-CUdevice CurrentDevice();
-int DeviceAttribute(CUdevice_attribute attribute);
-
 // cuBLASLt is column-major, so it is given the transposed product: its A is w and its B is x.
 // Belongs to the device that was current when it was made. Not safe to share between threads,
 // because the descriptor holds the pointers to the bias and scales.

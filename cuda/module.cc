@@ -7,6 +7,7 @@
 #include <nanobind/stl/vector.h>
 
 #include "handler.h"
+#include "kernels.h"
 #include "plans.h"
 
 namespace ltgemm {
@@ -84,6 +85,12 @@ NB_MODULE(_extension, module) {
       .def_ro("during_capture", &Choice::during_capture);
 
   module.def("handler", [] { return nb::capsule(reinterpret_cast<void*>(LtgemmMatmul)); });
+  module.def("quantize_handler",
+             [] { return nb::capsule(reinterpret_cast<void*>(LtgemmQuantize)); });
+  module.def("compile_quantizer", [](const Macros& macros, int capability) {
+    const std::string image = Compile(macros, capability);
+    return nb::bytes(image.data(), image.size());
+  });
   module.def("select_cuda", &SelectCuda);
   module.def("cublas_version", [] { return Lt().cublasLtGetVersion(); });
   module.def("query", &Query);

@@ -52,17 +52,6 @@ bool IsCapturing(CUstream stream) {
   return status != CU_STREAM_CAPTURE_STATUS_NONE;
 }
 
-// Lets cuBLASLt allocate and load kernels on this thread without voiding a capture in progress.
-class RelaxedCapture {
- public:
-  RelaxedCapture() { Check(Cuda().cuThreadExchangeStreamCaptureMode(&mode_), "relaxing capture"); }
-  RelaxedCapture(const RelaxedCapture&) = delete;
-  ~RelaxedCapture() { Cuda().cuThreadExchangeStreamCaptureMode(&mode_); }
-
- private:
-  CUstreamCaptureMode mode_ = CU_STREAM_CAPTURE_MODE_RELAXED;
-};
-
 // The candidates that the call's `Tuning` allows and its workspace can hold.
 std::vector<Candidate> Shortlist(const Matmul& matmul) {
   const Problem& problem = matmul.problem();

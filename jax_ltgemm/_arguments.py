@@ -12,11 +12,13 @@ from jax_ltgemm._dtypes import (
     COMPLEX,
     EIGHT_BIT,
     F32,
+    F64,
     FP8,
     I8,
     I32,
     OPERAND_TYPES,
     RESULT_TYPES,
+    SIXTEEN_BIT,
     widen,
 )
 from jax_ltgemm._precision import FP8_PRESETS, Precision, parse_precision
@@ -38,10 +40,12 @@ def describe(
     return_amax: bool = False,
     implementation: Any = None,
     tuning: Any = None,
+    quantizes: bool = False,
 ) -> tuple[Problem, list[jax.Array], Callable[[jax.Array], jax.Array] | None]:
     """The problem, its operands, and the activation if it is one that cannot be fused.
 
-    `values` holds the arguments that are arrays or numbers.
+    `values` holds the arguments that are arrays or numbers. `quantizes` says that a recipe will
+    turn the operands into FP8.
     """
     check_steering(implementation, tuning)
     fused, custom = _parse_activation(activation)
@@ -62,6 +66,10 @@ def describe(
     out_dtype = _result_dtype(out_dtype, dtypes[0], bare)
     exact = out_dtype == I32 and fused != "gelu" and not custom and _all_integers(host, arrays)
 
+    precision = parse_precision(precision)
+    if not quantizes:
+        _check_precision(precision, arrays["a"], arrays["b"])
+
     problem = Problem(
         operand_axes=tuple((name, axes[name]) for name in arrays),
         out_axes=out_axes,
@@ -73,7 +81,7 @@ def describe(
         dtypes=dtypes,
         epilogue_dtype=I32 if exact else widen(*dtypes, out_dtype),
         out_dtype=out_dtype,
-        precision=_check_precision(parse_precision(precision), arrays["a"], arrays["b"]),
+        precision=precision,
         implementation=implementation,
         tuning=tuning,
     )
@@ -154,6 +162,14 @@ def as_operand(name: str, value: Any) -> jax.Array:
     return operand
 
 
+def check_quantizable(name: str, array: jax.Array) -> None:
+    if array.dtype not in (F64, F32, *SIXTEEN_BIT):
+        raise TypeError(
+            f"{name} has type {array.dtype}, but to be quantised it must be one of "
+            f"{_names((F64, F32, *SIXTEEN_BIT))}. Convert it with astype."
+        )
+
+
 def _promote(a: jax.Array, b: jax.Array) -> tuple[np.dtype, np.dtype]:
     if a.dtype == b.dtype or (a.dtype in FP8 and b.dtype in FP8):
         return a.dtype, b.dtype
@@ -203,10 +219,9 @@ def _all_integers(host: Mapping[str, complex], arrays: Mapping[str, jax.Array]) 
     return whole and all(np.can_cast(array.dtype, I32) for array in arrays.values())
 
 
-def _check_precision(precision: Precision, a: jax.Array, b: jax.Array) -> Precision:
+def _check_precision(precision: Precision, a: jax.Array, b: jax.Array) -> None:
     if precision in FP8_PRESETS and not (a.dtype in FP8 and b.dtype in FP8):
         raise ValueError(
             f"precision is {precision}, which needs FP8 operands, but a is {a.dtype} and b is "
             f"{b.dtype}. Convert both to FP8, or pass another precision."
         )
-    return precision

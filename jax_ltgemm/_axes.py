@@ -59,6 +59,9 @@ class Labelled:
         """The labels along which values can differ, by element or by block."""
         return set(self.long_axes.lower())
 
+    def length(self, label: str) -> Size:
+        return self.array.shape[self.axes.index(label)]
+
     def spread(self, target: str, sizes: Sizes) -> jax.Array:
         """The array with the axes of `target`, of length 1 where it has no such axis.
 

@@ -26,6 +26,7 @@ from jax_ltgemm._tuning import Tuning
 
 # The suffix changes whenever the buffers or attributes do, so that stale executables fail to load.
 TARGET = "ltgemm_matmul_v1"
+QUANTIZE_TARGET = "ltgemm_quantize_v1"
 WORKSPACE_ALIGNMENT = 256
 
 ScaleMode = Literal["scalar", "vector", "1x128", "128x128"]

@@ -67,10 +67,10 @@ def _jvp(
         return bind(problem, operands), slopes
     if problem.activation == "relu":
         (out,) = bind(problem, operands)
-        return [out], [_through_relu(out, *slopes)]
+        return [out], [through_relu(out, *slopes)]
     out, z = bind(dataclasses.replace(problem, aux=True), operands)
     count = len(problem.results)
-    return [out, z][:count], [_through_gelu(z, *slopes), *slopes][:count]
+    return [out, z][:count], [through_gelu(z, *slopes), *slopes][:count]
 
 
 def partial_jvp(
@@ -92,12 +92,12 @@ def _saving_its_arguments(function: Callable[..., jax.Array]) -> Callable[..., j
 
 
 @_saving_its_arguments
-def _through_relu(out: jax.Array, tangent: jax.Array) -> jax.Array:
+def through_relu(out: jax.Array, tangent: jax.Array) -> jax.Array:
     return jnp.where(out > 0, tangent, 0)
 
 
 @_saving_its_arguments
-def _through_gelu(z: jax.Array, tangent: jax.Array) -> jax.Array:
+def through_gelu(z: jax.Array, tangent: jax.Array) -> jax.Array:
     wide = widen(z.dtype)
     return (tangent.astype(wide) * _reference.gelu_slope(z.astype(wide))).astype(z.dtype)
 
@@ -145,7 +145,7 @@ def _gradient(
     target, other = operands[name], operands["b" if name == "a" else "a"]
     if problem.dtypes[0] not in COMPLEX:
         cotangent = cotangent.real
-    dtype = _gradient_dtype(problem, cotangent.dtype)
+    dtype = gradient_dtype(problem, cotangent.dtype)
     if problem.dtypes[0] in EIGHT_BIT:
         other = Labelled(other.array.astype(dtype), other.axes)
     factors = {"a": Labelled(cotangent.astype(dtype), problem.out_axes), "b": other}
@@ -153,12 +153,23 @@ def _gradient(
         factors["out_gelu"] = operands["a_gelu"]
 
     direct = aval.dtype not in FP8 and (aval.dtype in COMPLEX or dtype not in COMPLEX)
-    out_dtype = aval.dtype if direct else dtype
+    transposed = gradient_problem(problem, target, aval, dtype, aval.dtype if direct else dtype)
+    (gradient,) = bind(transposed, factors)
+    if not direct:
+        gradient = gradient.real.astype(aval.dtype)
+    sizes = measure([(target.axes, aval.shape)])
+    return Labelled(gradient, target.labels).spread(target.axes, sizes)
+
+
+def gradient_problem(
+    problem: Problem, target: Labelled, aval: Any, dtype: np.dtype, out_dtype: np.dtype
+) -> Problem:
+    """The backward product of operands of type `dtype` whose result is like `target`."""
     precision, tuning = problem.precision, problem.tuning
     if tuning and tuning.algorithm is not None:
         # The index is into another product's candidates. The first is as repeatable.
         tuning = dataclasses.replace(tuning, algorithm=0)
-    transposed = dataclasses.replace(
+    return dataclasses.replace(
         _meshes.cut_result(problem, _meshes.cuts_of(target.axes, aval)),
         out_axes=target.labels,
         dtypes=(dtype, dtype),
@@ -168,14 +179,9 @@ def _gradient(
         tuning=tuning,
         is_gradient=True,
     )
-    (gradient,) = bind(transposed, factors)
-    if not direct:
-        gradient = gradient.real.astype(aval.dtype)
-    sizes = measure([(target.axes, aval.shape)])
-    return Labelled(gradient, target.labels).spread(target.axes, sizes)
 
 
-def _gradient_dtype(problem: Problem, cotangent: np.dtype) -> np.dtype:
+def gradient_dtype(problem: Problem, cotangent: np.dtype) -> np.dtype:
     """The type of a backward product's operands."""
     operand = BF16 if problem.dtypes[0] in EIGHT_BIT else problem.dtypes[0]
     # bfloat16 has the range of any cotangent, and the gradient will be rounded to it anyway.

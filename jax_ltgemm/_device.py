@@ -11,7 +11,7 @@ from types import ModuleType
 import jax
 from jax.extend.backend import backends
 
-from jax_ltgemm._call import TARGET, Call
+from jax_ltgemm._call import QUANTIZE_TARGET, TARGET, Call
 
 # Earlier versions give a wrong bias when M or N is 1.
 OLDEST_CUBLAS = (12, 8, 4)
@@ -55,6 +55,7 @@ def register_early() -> None:
 def _register(extension: ModuleType, cuda_major: int) -> None:
     extension.select_cuda(cuda_major)
     jax.ffi.register_ffi_target(TARGET, extension.handler(), platform="CUDA")
+    jax.ffi.register_ffi_target(QUANTIZE_TARGET, extension.quantize_handler(), platform="CUDA")
 
 
 @functools.cache

@@ -10,9 +10,10 @@ from jax import lax
 from jax.sharding import NamedSharding, PartitionSpec
 from jax.typing import ArrayLike, DTypeLike
 
-from jax_ltgemm._arguments import check_steering, describe
+from jax_ltgemm._arguments import check_quantizable, check_steering, describe
 from jax_ltgemm._axes import fresh_labels
 from jax_ltgemm._dtypes import COMPLEX, EIGHT_BIT, F32, I8, I32, OPERAND_TYPES
+from jax_ltgemm._fp8.recipe import RecipeLike, parse_recipe
 from jax_ltgemm._problem import Implementation
 from jax_ltgemm._run import run
 from jax_ltgemm._shapes import Shape, align
@@ -29,6 +30,7 @@ def dot_general(
     preferred_element_type: DTypeLike | None = None,
     *,
     out_sharding: NamedSharding | PartitionSpec | None = None,
+    recipe: RecipeLike = None,
     implementation: Implementation | None = None,
     tuning: Tuning | None = None,
 ) -> jax.Array:
@@ -36,7 +38,8 @@ def dot_general(
 
     It takes the same arguments and gives the same type, so it serves as Flax's `dot_general=` and
     as `jnp.einsum`'s `_dot_general=`. Types that `gemm` lacks go to `lax.dot_general` itself.
-    `implementation` and `tuning` are as for `gemm`.
+    `implementation` and `tuning` are as for `gemm`. `recipe` is as for `linear`, with `lhs` as the
+    activations and `rhs` as the weights.
     """
     check_steering(implementation, tuning)
     dimensions = _as_tuples(dimension_numbers)
@@ -47,10 +50,11 @@ def dot_general(
     int8 = lhs.dtype == rhs.dtype == I8
     known = lhs.dtype in OPERAND_TYPES and rhs.dtype in OPERAND_TYPES
     loses_part = dtype not in COMPLEX and (lhs.dtype in COMPLEX or rhs.dtype in COMPLEX)
-    if known and not loses_part and (dtype in OPERAND_TYPES or (int8 and dtype == I32)):
+    supported = known and not loses_part and (dtype in OPERAND_TYPES or (int8 and dtype == I32))
+    if supported or recipe is not None:
         # lax's narrow results overflow, where gemm's would saturate.
         wide = dtype if dtype not in EIGHT_BIT else I32 if int8 else F32
-        options |= {"implementation": implementation, "tuning": tuning}
+        options |= {"recipe": recipe, "implementation": implementation, "tuning": tuning}
         return contract(lhs, rhs, dimensions, out_dtype=wide, **options).astype(dtype)
     if implementation == "cublaslt":
         raise TypeError(
@@ -67,14 +71,20 @@ def contract(
     *,
     bias: jax.Array | None = None,
     out_sharding: Any = None,
+    recipe: RecipeLike = None,
     **options: Any,
 ) -> jax.Array:
     """`gemm` over `lax.dot_general`'s dimension numbers. `bias` broadcasts to the result."""
     dimensions = _as_tuples(dimension_numbers)
     _lax_result(lhs, rhs, dimensions, None)
+    parsed = parse_recipe(recipe)
+    if parsed:
+        check_quantizable("lhs", lhs)
+        check_quantizable("rhs", rhs)
+    values = {"a": lhs, "b": rhs, "bias": bias}
     label_axes = functools.partial(_label, dimensions=dimensions)
-    description = describe({"a": lhs, "b": rhs, "bias": bias}, label_axes, **options)
-    return run(*description, out_sharding)[0]
+    description = describe(values, label_axes, quantizes=parsed is not None, **options)
+    return run(*description, out_sharding, parsed)[0]
 
 
 def _as_tuples(dimension_numbers: Dimensions) -> Any:

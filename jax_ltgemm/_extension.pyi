@@ -17,7 +17,13 @@ class Choice:
     during_capture: bool
 
 def handler() -> object:
-    """The FFI handler, as a capsule."""
+    """The FFI handler of products, as a capsule."""
+
+def quantize_handler() -> object:
+    """The FFI handler of the quantiser, as a capsule."""
+
+def compile_quantizer(macros: list[str], capability: int, /) -> bytes:
+    """The machine code of one variant of the quantiser, through NVRTC. It needs no GPU."""
 
 def select_cuda(major: int, /) -> None:
     """Names the CUDA version whose libraries are opened on first use."""

@@ -11,9 +11,11 @@ from jax.custom_derivatives import SymbolicZero
 from jax.sharding import NamedSharding, PartitionSpec
 from jax.typing import ArrayLike, DTypeLike
 
-from jax_ltgemm._arguments import as_array, as_operand, describe
+from jax_ltgemm._arguments import as_array, as_operand, check_quantizable, describe
 from jax_ltgemm._derivatives import partial_jvp
 from jax_ltgemm._dtypes import BF16, F16, F32
+from jax_ltgemm._fp8.quantized import Quantized, check_recipe, checked
+from jax_ltgemm._fp8.recipe import Recipe, RecipeLike, parse_recipe
 from jax_ltgemm._precision import parse_precision
 from jax_ltgemm._problem import Implementation
 from jax_ltgemm._run import run
@@ -25,10 +27,11 @@ Activation = str | Callable[[jax.Array], jax.Array] | None
 
 def linear(
     x: ArrayLike,
-    w: ArrayLike,
+    w: ArrayLike | Quantized,
     bias: ArrayLike | None = None,
     *,
     activation: Activation = None,
+    recipe: RecipeLike = None,
     out_dtype: DTypeLike | None = None,
     precision: lax.PrecisionLike = None,
     out_sharding: NamedSharding | PartitionSpec | None = None,
@@ -37,30 +40,43 @@ def linear(
 ) -> jax.Array:
     """`activation(x @ w + bias)`, for `x[..., K]`, `w[K, N]` and `bias[N]`.
 
+    Args:
+        w: If it is `Quantized`, it is frozen, and by default the result has the type of `x`.
+        recipe: `"fp8_tensor"`, `"fp8_row"`, `"fp8_block"` or a `Recipe`, to run the product and its
+            gradients in FP8. It does not change the result's type. A `Quantized` weight must have
+            the recipe's tiles.
+
     The other arguments and the errors are those of `gemm`.
     """
-    x = as_operand("x", x)
-    w, bias = _check_layer(("x", "w", "bias"), x.shape, w, bias)
+    x, recipe = as_operand("x", x), parse_recipe(recipe)
+    w, bias = _check_layer(("x", "w", "bias"), x.shape, w, bias, recipe)
+    if recipe:
+        check_quantizable("x", x)
+    values, transposed = {"a": x, "b": w, "bias": bias}, False
+    if isinstance(w, Quantized):
+        values, transposed = values | {"b": w.data, "b_scale": w.scale}, w.transposed
     description = describe(
-        {"a": x, "b": w, "bias": bias},
-        label_matmul,
+        values,
+        functools.partial(label_matmul, transpose_b=transposed),
         activation=activation,
         out_dtype=out_dtype,
         precision=precision,
         implementation=implementation,
         tuning=tuning,
+        quantizes=recipe is not None,
     )
-    return run(*description, out_sharding)[0]
+    return run(*description, out_sharding, recipe)[0]
 
 
 def mlp(
     x: ArrayLike,
-    w1: ArrayLike,
+    w1: ArrayLike | Quantized,
     b1: ArrayLike | None,
-    w2: ArrayLike,
+    w2: ArrayLike | Quantized,
     b2: ArrayLike | None,
     *,
     activation: Activation = "gelu",
+    recipe: RecipeLike = None,
     out_dtype: DTypeLike | None = None,
     precision: lax.PrecisionLike = None,
     out_sharding: NamedSharding | PartitionSpec | None = None,
@@ -69,17 +85,20 @@ def mlp(
 ) -> jax.Array:
     """`activation(x @ w1 + b1) @ w2 + b2`, for `x[..., K]`, `w1[K, H]` and `w2[H, N]`.
 
-    It gives what two calls of `linear` give. With GELU and 16-bit types its backward pass is
-    faster, because the activation's slope is fused into a product. `out_dtype` and `out_sharding`
-    are the second layer's; the other arguments and the errors are those of `gemm`.
+    It gives what two calls of `linear` give. With GELU, 16-bit types and no recipe its backward
+    pass is faster, because the activation's slope is fused into a product. `out_dtype` and
+    `out_sharding` are the second layer's; the other arguments and the errors are those of `linear`.
     """
-    x = as_operand("x", x)
-    w1, b1 = _check_layer(("x", "w1", "b1"), x.shape, w1, b1)
-    w2, b2 = _check_layer(("x @ w1", "w2", "b2"), (*x.shape[:-1], w1.shape[1]), w2, b2)
+    x, recipe = as_operand("x", x), parse_recipe(recipe)
+    w1, b1 = _check_layer(("x", "w1", "b1"), x.shape, w1, b1, recipe)
+    w2, b2 = _check_layer(("x @ w1", "w2", "b2"), (*x.shape[:-1], w1.shape[1]), w2, b2, recipe)
     # Parsed now, since the derivative may be traced outside `jax.default_matmul_precision`.
     shared: dict[str, Any] = {"precision": parse_precision(precision)}
     shared |= {"implementation": implementation, "tuning": tuning}
     options = {"activation": activation, **shared}, {"out_dtype": out_dtype, **shared}
+    if recipe or isinstance(w1, Quantized) or isinstance(w2, Quantized):
+        options = options[0] | {"recipe": recipe}, options[1] | {"recipe": recipe}
+        return _two_layers(options, out_sharding, x, w1, b1, w2, b2)
 
     gelu = activation is jax.nn.gelu or (isinstance(activation, str) and activation == "gelu")
     dtypes = x.dtype, w1.dtype, w2.dtype, x.dtype if out_dtype is None else out_dtype
@@ -88,15 +107,21 @@ def mlp(
 
 
 def _check_layer(
-    names: tuple[str, str, str], x_shape: Shape, w: ArrayLike, bias: ArrayLike | None
-) -> tuple[jax.Array, jax.Array | None]:
+    names: tuple[str, str, str],
+    x_shape: Shape,
+    w: ArrayLike | Quantized,
+    bias: ArrayLike | None,
+    recipe: Recipe | None,
+) -> tuple[jax.Array | Quantized, jax.Array | None]:
     x_name, w_name, bias_name = names
-    w = as_operand(w_name, w)
-    if w.ndim != 2 or x_shape[-1:] != w.shape[:1]:
+    w = checked(w_name, w) if isinstance(w, Quantized) else as_operand(w_name, w)
+    if len(w.shape) != 2 or x_shape[-1:] != w.shape[:1]:
         raise ValueError(
             f"{x_name} has shape {x_shape} and {w_name} has shape {w.shape}, but they need shapes "
             "(..., K) and (K, N). For stacked or transposed weights, use gemm."
         )
+    if recipe:
+        check_recipe(w_name, w, recipe)
     bias = None if bias is None else as_array(bias_name, bias)
     if bias is not None and bias.shape != w.shape[1:]:
         raise ValueError(

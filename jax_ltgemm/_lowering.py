@@ -13,11 +13,12 @@ from jax_ltgemm._dtypes import I8
 from jax_ltgemm._plan import NoKernel, missing_kernel
 from jax_ltgemm._precision import Preset
 from jax_ltgemm._problem import Evaluate, Operands, Problem, contracted, sizes_of
+from jax_ltgemm._sharded_product import Product
 
 
 def lower_for_cuda(ctx: mlir.LoweringRuleContext, *args: Any, problem: Problem) -> Sequence[Any]:
-    whole = _partitioner.is_needed(ctx)
-    obstacle = _partitioner.obstacle(ctx) if whole else None
+    partitioned = _partitioner.is_needed(ctx)
+    obstacle = _partitioner.obstacle(ctx) if partitioned else None
 
     def evaluate(problem: Problem, operands: Operands) -> Sequence[jax.Array]:
         if problem.implementation == "xla" or _is_empty(operands) or _xla_wins(problem, operands):
@@ -25,11 +26,12 @@ def lower_for_cuda(ctx: mlir.LoweringRuleContext, *args: Any, problem: Problem) 
         if reason := obstacle or missing_kernel(*(operands[name].array.dtype for name in "ab")):
             return fall_back(problem, operands, reason)
         operands = _reference.apply_a_gelu(operands)
-        if whole:
-            return _partitioner.evaluate(_on_one_device, problem, operands)
+        if partitioned:
+            product = Product(_on_one_device, problem.with_operands(operands))
+            return _partitioner.partitioned(product)(*(x.array for x in operands.values()))
         return _on_one_device(problem, operands)
 
-    if whole and not obstacle:
+    if partitioned and not obstacle:
         ctx = _partitioner.with_mesh(ctx)
     return _lower(evaluate, ctx, args, problem)
 
@@ -74,12 +76,16 @@ def _xla_wins(problem: Problem, operands: Operands) -> bool:
 def _lower(
     evaluate: Evaluate, ctx: mlir.LoweringRuleContext, args: Sequence[Any], problem: Problem
 ) -> Sequence[Any]:
+    def whole(*arrays: jax.Array) -> Sequence[jax.Array]:
+        return evaluate(problem, problem.label(arrays))
+
     def function(*arrays: jax.Array) -> Sequence[jax.Array]:
         # As in lax.dot_general, the F64_F64_F64 preset works with 64-bit types switched off.
         needs_x64 = problem.precision is Preset.F64_F64_F64
         with jax.enable_x64(True) if needs_x64 else contextlib.nullcontext():
-            if mesh := _meshes.explicit_mesh(ctx.avals_in):
-                return _explicit_axes.evaluate(evaluate, problem, problem.label(arrays), mesh)
-            return evaluate(problem, problem.label(arrays))
+            if _meshes.explicit_mesh(ctx.avals_in):
+                product = Product(evaluate, problem)
+                return _explicit_axes.evaluate(product, whole, arrays, ctx.avals_out)
+            return whole(*arrays)
 
     return mlir.lower_fun(function, multiple_results=True)(ctx, *args)

@@ -1,7 +1,8 @@
 """Meshes that show in JAX's types: explicit axes, and the manual ones of `shard_map`."""
 
+import contextlib
 import dataclasses
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import jax
@@ -9,10 +10,10 @@ import jax.numpy as jnp
 from jax import lax
 from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 
-from jax_ltgemm._axes import Labelled
+from jax_ltgemm._axes import Labelled, Sizes, extent
 from jax_ltgemm._problem import Operands, Problem, select, sizes_of
 from jax_ltgemm._reference import scaled_along_k
-from jax_ltgemm._shards import Cuts, spec_of
+from jax_ltgemm._shards import Cuts, across, spec_of
 
 
 def explicit_mesh(types: Iterable[Any]) -> AbstractMesh | None:
@@ -85,3 +86,53 @@ def conform(problem: Problem, operands: Operands) -> Operands:
         return Labelled(jax.sharding.reshard(operand.array, sharding), operand.axes)
 
     return {name: x if name in ("a", "b") else reshard(name, x) for name, x in operands.items()}
+
+
+def may_be_sharded(operands: Operands) -> bool:
+    """Whether a mesh with axes that are not manual is in sight."""
+    meshes = *(each.sharding.mesh for each in types_of(operands)), jax.sharding.get_abstract_mesh()
+    return any(mesh.auto_axes or mesh.explicit_axes for mesh in meshes)
+
+
+def mesh_context(operands: Operands) -> contextlib.AbstractContextManager[Any]:
+    mesh = explicit_mesh(types_of(operands))
+    return jax.sharding.use_abstract_mesh(mesh) if mesh else contextlib.nullcontext()
+
+
+def _recut(operand: Labelled, cuts: Cuts, types: Iterable[Any]) -> Labelled:
+    if mesh := explicit_mesh(types):
+        sharding = NamedSharding(mesh, spec_of(operand.axes, cuts))
+        return Labelled(jax.sharding.reshard(operand.array, sharding), operand.axes)
+    return operand
+
+
+def shard_like(operand: Labelled, partner: Labelled) -> Labelled:
+    """With the partner's explicit cuts, and no others."""
+    like = jax.typeof(partner.array)
+    return _recut(operand, cuts_of(partner.axes, like), [like, jax.typeof(operand.array)])
+
+
+def gather(operand: Labelled, label: str) -> Labelled:
+    """With no explicit cut of this label."""
+    own = jax.typeof(operand.array)
+    return _recut(operand, {**cuts_of(operand.axes, own), label: ()}, [own])
+
+
+def join_cuts(cuts: Cuts, groups: Mapping[str, str]) -> Cuts:
+    return {label: across(group, cuts) for label, group in groups.items()}
+
+
+def flatten(operand: Labelled, groups: Mapping[str, str]) -> Labelled:
+    """Makes one axis, with a new label, of each group of labels. Other axes must have length 1."""
+    sizes = dict(zip(operand.axes, operand.array.shape, strict=True))
+    cuts = join_cuts(cuts_of(operand.axes, jax.typeof(operand.array)), groups)
+    shape = {label: extent(group, sizes) for label, group in groups.items()}
+    array = operand.spread("".join(groups.values()), sizes)
+    return Labelled(reshape(array, shape, cuts), "".join(groups))
+
+
+def reshape(array: jax.Array, shape: Sizes, cuts: Cuts) -> jax.Array:
+    """To axes with these labels and lengths, which on an explicit mesh get these cuts."""
+    mesh = explicit_mesh([jax.typeof(array)])
+    sharding = NamedSharding(mesh, spec_of(shape, cuts)) if mesh else None
+    return lax.reshape(array, tuple(shape.values()), out_sharding=sharding)

@@ -1,7 +1,8 @@
-"""Automatic meshes: XLA's partitioner cuts the product while compiling, and calls back here."""
+"""Automatic meshes: XLA's partitioner cuts an operation while compiling, and calls back here."""
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -12,10 +13,9 @@ from jax.experimental.xla_metadata import set_xla_metadata
 from jax.interpreters import mlir
 from jax.sharding import AbstractMesh, Mesh, NamedSharding
 
-from jax_ltgemm import _reference, _shards
-from jax_ltgemm._axes import UNIT, Labelled
+from jax_ltgemm._axes import UNIT, Labelled, measure
 from jax_ltgemm._meshes import explicit_mesh
-from jax_ltgemm._problem import Evaluate, Operands, Problem, contracted, sizes_of
+from jax_ltgemm._shards import Cuts, Operation, spec_of
 
 
 def is_needed(ctx: mlir.LoweringRuleContext) -> bool:
@@ -71,63 +71,53 @@ def _devices(ctx: mlir.LoweringRuleContext) -> Sequence[jax.Device]:
     return jax.devices(ctx.module_context.backend)
 
 
-def evaluate(multiply: Evaluate, problem: Problem, operands: Operands) -> Sequence[jax.Array]:
-    """The problem's results, with `multiply` applied to each device's shards."""
-    problem = dataclasses.replace(
-        problem, operand_axes=tuple((name, operand.axes) for name, operand in operands.items())
-    )
-    whole = custom_partitioning(lambda *arrays: _reference.evaluate(problem, problem.label(arrays)))
+def partitioned(operation: Operation) -> Callable[..., Sequence[jax.Array]]:
+    """The operation as a function of whole arrays, which runs on each device's shards."""
+    whole = custom_partitioning(lambda *arrays: operation.whole(*arrays))
     whole.def_partition(
-        functools.partial(_partition, multiply, problem, jax.enable_x64.value),
+        functools.partial(_partition, operation, jax.enable_x64.value),
         decode_shardings=False,
-        sharding_rule=_sharding_rule(problem),
+        sharding_rule=_sharding_rule(operation),
     )
-    # The problem is otherwise only in a closure, where the compilation cache would not see it.
-    with set_xla_metadata(ltgemm_problem=repr(problem)):
-        return whole(*(operand.array for operand in operands.values()))
+    # The operation is otherwise only in a closure, where the compilation cache would not see it.
+    return set_xla_metadata(ltgemm_operation=repr(operation))(whole)
 
 
-def _sharding_rule(problem: Problem) -> SdyShardingRule:
-    def factors(owner: str, axes: str) -> ArrayMapping:
-        return ArrayMapping(
-            *(f"{owner}{i}" if x == UNIT else f"axis{ord(x)}" for i, x in enumerate(axes))
-        )
+def _sharding_rule(operation: Operation) -> SdyShardingRule:
+    units = itertools.count()
+
+    def factors(axes: str) -> ArrayMapping:
+        return ArrayMapping(*(f"unit{next(units)}" if x == UNIT else f"axis{ord(x)}" for x in axes))
 
     return SdyShardingRule(
-        tuple(factors(name, axes) for name, axes in problem.operand_axes),
-        tuple(factors(name, axes) for name, (axes, _) in problem.results.items()),
+        tuple(map(factors, operation.operand_axes)), tuple(map(factors, operation.result_axes))
     )
 
 
 def _partition(
-    multiply: Evaluate, problem: Problem, x64: bool, mesh: Mesh, arguments: Any, results: Any
+    operation: Operation, x64: bool, mesh: Mesh, arguments: Any, results: Any
 ) -> tuple[Mesh, Callable[..., Any], Any, Any]:
-    operands = problem.label(arguments)
-    given = {"a": operands["a"], "b": operands["b"], "out": Labelled(results[0], problem.out_axes)}
-    cuts = _shards.choose_cuts(
-        {name: _cuts_of(each, mesh) for name, each in given.items()},
-        contracted(operands, problem.out_axes),
-        sizes_of(operands),
+    operands = list(map(Labelled, arguments, operation.operand_axes))
+    cuts = operation.choose_cuts(
+        [_cuts_of(operand, mesh) for operand in operands],
+        _cuts_of(Labelled(results[0], operation.result_axes[0]), mesh),
+        measure((operand.axes, operand.array.shape) for operand in operands),
         mesh.shape,
     )
 
     def on_each_device(*arrays: jax.Array) -> Sequence[jax.Array]:
         # This runs while compiling, perhaps on another thread or under the caller's mesh.
         with jax.enable_x64(x64), jax.sharding.use_abstract_mesh(AbstractMesh((), ())):
-            return _shards.evaluate(multiply, problem, problem.label(arrays), cuts)
+            return operation.on_shards(cuts, *arrays)
 
-    def sharding(axes: str) -> NamedSharding:
-        return NamedSharding(mesh, _shards.spec_of(axes, cuts))
+    def shardings(labels: Sequence[str]) -> list[NamedSharding]:
+        return [NamedSharding(mesh, spec_of(axes, cuts)) for axes in labels]
 
-    return (
-        mesh,
-        on_each_device,
-        [sharding(axes) for axes, _ in problem.results.values()],
-        tuple(sharding(axes) for _, axes in problem.operand_axes),
-    )
+    operand_shardings = tuple(shardings(operation.operand_axes))
+    return mesh, on_each_device, shardings(operation.result_axes), operand_shardings
 
 
-def _cuts_of(operand: Labelled, mesh: Mesh) -> _shards.Cuts:
+def _cuts_of(operand: Labelled, mesh: Mesh) -> Cuts:
     """The mesh axes that split each label, slowest first.
 
     XLA may have chosen a sharding that no `PartitionSpec` spells. This then gives a near one.

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -13,7 +13,7 @@ from jax.interpreters import ad, batching, mlir, partial_eval, xla
 from jax.sharding import NamedSharding
 
 from jax_ltgemm import _derivatives, _lowering, _meshes
-from jax_ltgemm._axes import Labelled, fresh_labels, measure
+from jax_ltgemm._axes import Labelled, Sizes, fresh_labels, measure
 from jax_ltgemm._problem import Operands, Problem
 from jax_ltgemm._shards import spec_of
 
@@ -21,17 +21,22 @@ gemm_p = Primitive("ltgemm")
 gemm_p.multiple_results = True
 
 
-def bind(problem: Problem, operands: Operands) -> Sequence[jax.Array]:
+def bind_labelled(
+    primitive: Primitive, problem: Problem, operands: Operands, **params: Any
+) -> Sequence[jax.Array]:
     """The problem's results, as `problem.results` lists them."""
     operands = _meshes.vary_alike(operands)
-    operand_axes = tuple((name, operand.axes) for name, operand in operands.items())
-    problem = dataclasses.replace(problem, operand_axes=operand_axes)
-    return gemm_p.bind(*(operand.array for operand in operands.values()), problem=problem)
+    problem = problem.with_operands(operands)
+    return primitive.bind(*(x.array for x in operands.values()), problem=problem, **params)
 
 
-def _gemm_abstract_eval(*avals: Any, problem: Problem) -> list[Any]:
+bind = functools.partial(bind_labelled, gemm_p)
+
+
+def result_types(avals: Sequence[Any], problem: Problem, known: Sizes) -> list[Any]:
+    """`known` overrules the operands on the lengths of some labels."""
     pairs = zip(problem.operand_axes, avals, strict=True)
-    sizes = measure((axes, aval.shape) for (_, axes), aval in pairs)
+    sizes = {**measure((axes, aval.shape) for (_, axes), aval in pairs), **known}
     like = max(avals, key=lambda aval: not aval.sharding.mesh.empty)
     mesh = _meshes.explicit_mesh(avals) or like.sharding.mesh
     return [
@@ -45,8 +50,13 @@ def _gemm_abstract_eval(*avals: Any, problem: Problem) -> list[Any]:
     ]
 
 
-def _gemm_batch(
-    arrays: Sequence[jax.Array], dims: Sequence[int | None], *, problem: Problem
+def batch(
+    bind: Callable[..., Sequence[jax.Array]],
+    arrays: Sequence[jax.Array],
+    dims: Sequence[int | None],
+    *,
+    problem: Problem,
+    **params: Any,
 ) -> tuple[Sequence[jax.Array], list[int]]:
     """Gives the mapped axis a label. No data moves."""
     label = next(fresh_labels("".join(axes for _, axes in problem.operand_axes)))
@@ -61,7 +71,7 @@ def _gemm_batch(
         out_axes=label + problem.out_axes,
         amax_axes=None if problem.amax_axes is None else label + problem.amax_axes,
     )
-    results = bind(problem, operands)
+    results = bind(problem, operands, **params)
     return results, [0] * len(results)
 
 
@@ -120,8 +130,8 @@ def _saves_a_dot(policy: Any, eqn: JaxprEqn) -> bool:
 
 
 gemm_p.def_impl(functools.partial(xla.apply_primitive, gemm_p))
-gemm_p.def_abstract_eval(_gemm_abstract_eval)
-batching.primitive_batchers[gemm_p] = _gemm_batch
+gemm_p.def_abstract_eval(lambda *avals, problem: result_types(avals, problem, {}))
+batching.primitive_batchers[gemm_p] = functools.partial(batch, bind)
 ad.primitive_jvps[gemm_p] = functools.partial(_derivatives.jvp, bind)
 ad.primitive_transposes[gemm_p] = functools.partial(_derivatives.transpose, bind)
 partial_eval.dce_rules[gemm_p] = _gemm_dce

@@ -76,6 +76,10 @@ class Problem:
         pairs = zip(self.operand_axes, arrays, strict=True)
         return {name: Labelled(array, axes) for (name, axes), array in pairs}
 
+    def with_operands(self, operands: Operands) -> "Problem":
+        axes = tuple((name, operand.axes) for name, operand in operands.items())
+        return dataclasses.replace(self, operand_axes=axes)
+
     def bare(self, operands: Operands, out_dtype: np.dtype) -> "Problem":
         """The product of these operands, with no epilogue but the host's `alpha`."""
         labels = "".join(operand.axes for operand in operands.values())

@@ -38,11 +38,11 @@ def apply_a_gelu(operands: Operands) -> Operands:
     sizes, operands = sizes_of(operands), dict(operands)
     a, z = operands["a"], operands.pop("a_gelu")
     slope = Labelled(gelu_slope(z.array.astype(widen(z.array.dtype))), z.axes)
-    product = _times(a, slope, widen(a.array.dtype, z.array.dtype), sizes)
+    product = times(a, slope, widen(a.array.dtype, z.array.dtype), sizes)
     return operands | {"a": Labelled(product.array.astype(a.array.dtype), product.axes)}
 
 
-def _times(data: Labelled, factor: Labelled, dtype: np.dtype, sizes: Sizes) -> Labelled:
+def times(data: Labelled, factor: Labelled, dtype: np.dtype, sizes: Sizes) -> Labelled:
     axes = "".join(label for label in factor.labels.lower() if label not in data.axes) + data.labels
     x, y = (each.spread(axes, sizes).astype(dtype) for each in (data, factor))
     return Labelled(x * y, axes)
@@ -61,7 +61,7 @@ def dequantize(problem: Problem, operands: Operands) -> tuple[Problem, Operands]
         return problem, operands
     sizes, wide, operands = sizes_of(operands), widen(*problem.dtypes), dict(operands)
     for name in names:
-        operands[name] = _times(operands[name], operands.pop(f"{name}_scale"), wide, sizes)
+        operands[name] = times(operands[name], operands.pop(f"{name}_scale"), wide, sizes)
 
     precision = problem.precision
     if problem.dtypes[0] != wide and precision in (lax.Precision.DEFAULT, *FP8_PRESETS):

@@ -12,6 +12,8 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from jax_ltgemm import _lowering, _meshes
 from jax_ltgemm._dtypes import COMPLEX, saturating_cast
+from jax_ltgemm._fp8 import layer
+from jax_ltgemm._fp8.recipe import Recipe
 from jax_ltgemm._primitive import bind
 from jax_ltgemm._problem import Problem
 from jax_ltgemm._reference import amax
@@ -22,39 +24,46 @@ def run(
     arrays: Sequence[jax.Array],
     activation: Callable[[jax.Array], jax.Array] | None,
     out_sharding: Any,
+    recipe: Recipe | None = None,
 ) -> Sequence[jax.Array]:
     """The problem's results, given what `describe` returned."""
     if not isinstance(out_sharding, NamedSharding | PartitionSpec | None):
         raise TypeError(
             f"out_sharding is {out_sharding!r}. Pass a NamedSharding, a PartitionSpec or None."
         )
+    product = functools.partial(_bind, recipe, out_sharding)
     if activation is None:
-        return _bind(problem, out_sharding, *arrays)
-    return _with_activation(problem, arrays, activation, out_sharding)
+        return product(problem, *arrays)
+    return _with_activation(product, problem, arrays, activation)
 
 
 # Under jit, like layers share one trace, and eager derivatives compile as a whole.
-@functools.partial(jax.jit, static_argnums=(0, 1), inline=True)
-def _bind(problem: Problem, out_sharding: Any, *arrays: jax.Array) -> Sequence[jax.Array]:
+@functools.partial(jax.jit, static_argnums=(0, 1, 2), inline=True)
+def _bind(
+    recipe: Recipe | None, out_sharding: Any, problem: Problem, *arrays: jax.Array
+) -> Sequence[jax.Array]:
     operands = problem.label(arrays)
     types = _meshes.types_of(operands)
     typed = out_sharding is not None or _meshes.explicit_mesh(types)
     results = [_meshes.result_type(problem, operands, out_sharding)] if typed else []
     if any(map(_meshes.is_partial_sum, types + results)):
         reason = "a sharding has reduced or unreduced axes"
+        if recipe:
+            raise ValueError(f"The recipe cannot be met: {reason}. Reshard to a plain spec first.")
         return _lowering.fall_back(problem, operands, reason, out_sharding)
+    evaluate = functools.partial(layer.evaluate, recipe) if recipe else bind
     if mesh := _meshes.explicit_mesh(results):
         with jax.sharding.use_abstract_mesh(mesh):
             cuts = _meshes.cuts_of(problem.out_axes, *results)
-            return bind(_meshes.cut_result(problem, cuts), operands)
-    return bind(problem, operands)
+            return evaluate(_meshes.cut_result(problem, cuts), operands)
+    return evaluate(problem, operands)
 
 
 def _with_activation(
+    product: Callable[..., Sequence[jax.Array]],
     problem: Problem,
     arrays: Sequence[jax.Array],
     activation: Callable[[jax.Array], jax.Array],
-    out_sharding: Any,
 ) -> Sequence[jax.Array]:
     """Runs the function outside the primitive, because it may close over traced values."""
     wide, operands = problem.epilogue_dtype, problem.label(arrays)
@@ -65,7 +74,7 @@ def _with_activation(
         out_scale=1.0,
         out_dtype=wide,
     )
-    (z,) = _bind(inner, out_sharding, *(operands[name].array for name, _ in inner.operand_axes))
+    (z,) = product(inner, *(operands[name].array for name, _ in inner.operand_axes))
 
     y = activation(z)
     if not isinstance(y, jax.Array | np.ndarray) or y.shape != z.shape:

@@ -29,7 +29,7 @@ def label_matmul(
     sizes = a_sizes | b_sizes
     for name in "ab":
         if (scale := f"{name}_scale") in shapes:
-            axes[scale] = _scale_axes(name, shapes[scale], shapes[name], axes[name])
+            axes[scale] = scale_axes(name, shapes[scale], shapes[name], axes[name])
 
     batch = _broadcast_batch({name: shapes[name] for name in axes if len(axes[name]) == 2})
     batch_axes = "".join(label for label, _ in zip(fresh_labels(), batch, strict=False))
@@ -65,7 +65,7 @@ def _matrix_axes(name: str, shape: Shape, axes: str, transposed: bool) -> str:
     return "k"
 
 
-def _scale_axes(name: str, scale: Shape, operand: Shape, operand_axes: str) -> str:
+def scale_axes(name: str, scale: Shape, operand: Shape, operand_axes: str) -> str:
     """The labels of a scale's last two axes, or of all its axes if it has one element."""
     if all(size == 1 for size in scale):
         return UNIT * len(scale)

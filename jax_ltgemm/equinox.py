@@ -6,7 +6,8 @@ from typing import Any, Literal
 import jax
 import jax.numpy as jnp
 
-from jax_ltgemm._gemm import gemm
+from jax_ltgemm._dot_general import contract
+from jax_ltgemm._fp8.recipe import Recipe, RecipeLike, parse_recipe
 
 try:
     import equinox as eqx
@@ -27,9 +28,11 @@ class Linear(eqx.nn.Linear):
     Args:
         activation: `"relu"`, `"gelu"` or an elementwise function, as for `jax_ltgemm.gemm`. It is
             static, so it cannot have parameters to train.
+        recipe: Runs the product in FP8, as for `jax_ltgemm.linear`. Each vector has its own scales.
     """
 
     activation: str | Callable[[jax.Array], jax.Array] | None = eqx.field(static=True)
+    recipe: Recipe | None = eqx.field(static=True)
 
     def __init__(
         self,
@@ -40,9 +43,10 @@ class Linear(eqx.nn.Linear):
         *,
         key: jax.Array,
         activation: str | Callable[[jax.Array], jax.Array] | None = None,
+        recipe: RecipeLike = None,
     ) -> None:
         super().__init__(in_features, out_features, use_bias, dtype, key=key)
-        self.activation = activation
+        self.activation, self.recipe = activation, parse_recipe(recipe)
 
     def __call__(self, x: jax.Array, *, key: jax.Array | None = None) -> jax.Array:
         """Applies the layer to one example. `key` is ignored, as in Equinox."""
@@ -53,12 +57,13 @@ class Linear(eqx.nn.Linear):
                 "jax.vmap."
             )
         dtype = jnp.result_type(x, self.weight)
-        y = gemm(
+        y = contract(
             jnp.asarray(x, dtype).reshape(shape or (1,)),
             self.weight,
+            (((0,), (1,)), ((), ())),
             bias=self.bias,
             activation=self.activation,
-            transpose_b=True,
+            recipe=self.recipe,
             out_dtype=dtype if self.bias is None else jnp.result_type(dtype, self.bias),
         )
         return y.reshape(()) if self.out_features == "scalar" else y

@@ -6,20 +6,22 @@ import functools
 import inspect
 import math
 import warnings
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from jax_ltgemm import _flax
+from jax_ltgemm import _flax, _linen_weights
+from jax_ltgemm._fp8.quantized import Quantized
+from jax_ltgemm._fp8.recipe import Recipe, RecipeLike, parse_recipe, require_recipe
 
 try:
     import flax.linen as nn
 except ModuleNotFoundError as error:
     raise ImportError('jax_ltgemm.linen needs Flax: pip install "jax_ltgemm[flax]"') from error
 
-__all__ = ["Dense", "substitute"]
+__all__ = ["Dense", "quantize_weights", "substitute"]
 
 
 # Flax names parameters after the class, so under another name checkpoints would not load.
@@ -31,28 +33,32 @@ class Dense(nn.Dense):
 
     Attributes:
         activation: `"relu"`, `"gelu"` or an elementwise function, as for `jax_ltgemm.gemm`.
+        recipe: Runs the product and its gradients in FP8, as for `jax_ltgemm.linear`.
     """
 
     activation: _flax.Activation = None
+    recipe: RecipeLike = None
 
     def __post_init__(self) -> None:
         _flax.refuse_own_product(functools.partial(getattr, self))
+        parse_recipe(self.recipe)
         super().__post_init__()
 
     @nn.compact
     def __call__(self, inputs: Any) -> jax.Array:
-        return _apply(self, inputs)
+        return _apply(self, None, inputs)
 
 
 @contextlib.contextmanager
-def substitute(*, where: _flax.Where | None = None) -> Iterator[None]:
+def substitute(recipe: RecipeLike = None, where: _flax.Where | None = None) -> Iterator[None]:
     """Runs the `Dense` and `DenseGeneral` layers of an unmodified model through this library.
 
     It is a context manager and a decorator, and acts while the model is traced. A jitted function
-    is traced anew for each `where`, and for none, so define `where` once and not in a loop.
+    is traced anew for each `recipe` and `where`, so define `where` once and not in a loop.
     The innermost `substitute` alone applies.
 
     Args:
+        recipe: For the picked layers, as for `jax_ltgemm.linear`. It overrules a layer's own.
         where: `where(path, module)` picks layers, `path` being the tuple of names from the root.
             `None` picks all.
 
@@ -63,7 +69,7 @@ def substitute(*, where: _flax.Where | None = None) -> Iterator[None]:
     _flax.check_where(where)
     if not isinstance(where, Hashable):
         raise TypeError(f"where is {where!r}, but jax.jit must hash it. Wrap it in a function.")
-    block = _Block(where)
+    block = _Block(parse_recipe(recipe), where)
     with _current_block(block), nn.intercept_methods(_intercept):
         yield
 
@@ -79,10 +85,34 @@ def substitute(*, where: _flax.Where | None = None) -> Iterator[None]:
         )
 
 
+def quantize_weights(
+    params: Mapping[str, Any],
+    recipe: Recipe | str,
+    where: Callable[[tuple[str, ...], Any], bool] | None = None,
+) -> Any:
+    """Parameters for inference, under `substitute` or with our `Dense`, with kernels in 8 bits.
+
+    Each picked kernel becomes a `Quantized` matrix, or a stack of them. A kernel that is the same
+    array as a parameter which is not picked stays as it is. Partitioning boxes are removed.
+
+    Args:
+        params: The `"params"` collection, or all the variables.
+        recipe: The one that the model will run with. It may also run with none.
+        where: `where(path, kernel)` picks kernels, `path` being the layer's, as for `substitute`.
+            `None` picks all but those of layers whose names start with `conv` or `einsum`.
+
+    Warns:
+        UserWarning: If no kernel is picked, and for each whose axes cannot be told apart.
+    """
+    _flax.check_where(where)
+    return _linen_weights.quantize_kernels(nn.unbox(params), require_recipe(recipe), where)
+
+
 @dataclasses.dataclass(unsafe_hash=True)
 class _Block:
     """One use of `substitute`. Two that are equal share their traces."""
 
+    recipe: Recipe | None
     where: _flax.Where | None
     picked: bool = dataclasses.field(default=False, compare=False)
     modules: set[str] = dataclasses.field(default_factory=set, compare=False)
@@ -108,11 +138,11 @@ def _intercept(proceed: Callable[..., Any], args: Any, kwargs: Any, context: Any
     if context.orig_method.func in _METHODS and _flax.picks(block.where, module.path, module):
         block.picked = True
         # Returning a result here would bypass later interceptors. They all end in this partial.
-        context.orig_method.__setstate__((_apply, (module,), None, None))
+        context.orig_method.__setstate__((_apply, (module, block.recipe), None, None))
     return proceed(*args, **kwargs)
 
 
-def _apply(layer: nn.Dense | nn.DenseGeneral, inputs: Any) -> jax.Array:
+def _apply(layer: nn.Dense | nn.DenseGeneral, recipe: RecipeLike, inputs: Any) -> jax.Array:
     general = isinstance(layer, nn.DenseGeneral)
     axis, batch_dims = (layer.axis, _flax.as_tuple(layer.batch_dims)) if general else (-1, ())
     if sorted(batch_dims) != list(range(len(batch_dims))):
@@ -124,20 +154,30 @@ def _apply(layer: nn.Dense | nn.DenseGeneral, inputs: Any) -> jax.Array:
 
     kernel = _parameter(layer, "kernel", layer.kernel_init, fan_in, features)
     bias = _parameter(layer, "bias", layer.bias_init, batch + features) if layer.use_bias else None
-    operands: list[Any] = layer.promote_dtype(inputs, kernel, bias, dtype=layer.dtype)
+    own_recipe, activation = (
+        (layer.recipe, layer.activation) if isinstance(layer, Dense) else (None, None)
+    )
     return _flax.project(
-        *operands,
+        inputs,
+        kernel,
+        bias,
+        promote=functools.partial(layer.promote_dtype, dtype=layer.dtype),
+        features=features,
         axis=axis,
         batch_rank=len(batch),
         precision=layer.precision,
-        activation=layer.activation if isinstance(layer, Dense) else None,
+        activation=activation,
+        recipe=recipe or own_recipe,
     )
 
 
 def _parameter(
     layer: nn.Dense | nn.DenseGeneral, name: str, init: Callable[..., Any], *groups: tuple[int, ...]
-) -> jax.Array:
+) -> Any:
     """A parameter with the axes of all `groups`. As in Flax, `init` sees each group as one axis."""
+    stored: Any = layer.get_variable("params", name)
+    if isinstance(stored, Quantized):
+        return stored  # Flax would check its leaves against the shape that `init` gives.
     shape = sum(groups, ())
     flat = tuple(math.prod(group) for group in groups)
 

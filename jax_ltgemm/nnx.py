@@ -1,5 +1,6 @@
 """Flax NNX: a `Linear` that runs in cuBLASLt, and `convert` for models that use Flax's own."""
 
+import collections
 import functools
 import warnings
 from typing import Any, TypeVar
@@ -7,13 +8,15 @@ from typing import Any, TypeVar
 import jax
 
 from jax_ltgemm import _flax
+from jax_ltgemm._fp8.quantized import Quantized
+from jax_ltgemm._fp8.recipe import Recipe, RecipeLike, parse_recipe, require_recipe
 
 try:
     from flax import nnx
 except ModuleNotFoundError as error:
     raise ImportError('jax_ltgemm.nnx needs Flax: pip install "jax_ltgemm[flax]"') from error
 
-__all__ = ["Linear", "convert"]
+__all__ = ["Linear", "convert", "quantize_weights"]
 
 _Model = TypeVar("_Model")
 
@@ -25,6 +28,7 @@ class Linear(nnx.Linear):
 
     Args:
         activation: `"relu"`, `"gelu"` or an elementwise function, as for `jax_ltgemm.gemm`.
+        recipe: Runs the product and its gradients in FP8, as for `jax_ltgemm.linear`.
     """
 
     def __init__(
@@ -33,17 +37,18 @@ class Linear(nnx.Linear):
         out_features: int,
         *,
         activation: _flax.Activation = None,
+        recipe: RecipeLike = None,
         **options: Any,
     ) -> None:
         _flax.refuse_own_product(options.get)
         super().__init__(in_features, out_features, **options)
-        self.activation = activation
+        self.activation, self.recipe = activation, parse_recipe(recipe)
 
     def __call__(self, inputs: Any, out_sharding: Any = None) -> jax.Array:
         return _apply(self, inputs, out_sharding=out_sharding, activation=self.activation)
 
 
-def convert(model: _Model, *, where: _flax.Where | None = None) -> _Model:
+def convert(model: _Model, recipe: RecipeLike = None, where: _flax.Where | None = None) -> _Model:
     """A copy of `model` whose `Linear` and `LinearGeneral` layers run through this library.
 
     As with `flax.nnx.clone`, the copy has variables of its own that start with the same arrays,
@@ -51,6 +56,7 @@ def convert(model: _Model, *, where: _flax.Where | None = None) -> _Model:
 
     Args:
         model: A module, or any other graph of modules.
+        recipe: For the picked layers, as for `jax_ltgemm.linear`. It overrules a layer's own.
         where: `where(path, module)` picks layers, `path` being the tuple of attribute names and
             list indices from the root. `None` picks all.
 
@@ -58,6 +64,39 @@ def convert(model: _Model, *, where: _flax.Where | None = None) -> _Model:
         UserWarning: If no layer is picked, and for each that is skipped because it has its own
             `dot_general` or `dot_general_cls`.
     """
+    return _convert(model, parse_recipe(recipe), where)[0]
+
+
+def quantize_weights(
+    model: _Model, recipe: Recipe | str, where: _flax.Where | None = None
+) -> _Model:
+    """What `convert` gives, with the kernel of each picked layer frozen in 8 bits.
+
+    Such a kernel is a variable that holds a `Quantized` matrix, or a stack of them. One that is
+    shared with anything but other picked layers stays as it is.
+    """
+    recipe = require_recipe(recipe)
+    model, layers = _convert(model, recipe, where)
+    readers = collections.defaultdict(list)
+    for layer in layers:
+        readers[id(layer.kernel)].append((layer, layer.kernel))
+        layer.kernel = nnx.data(None)
+    still_held = {id(node) for _, node in nnx.iter_graph(model, graph=True)}
+
+    for key, pairs in readers.items():
+        kernel = pairs[0][1]
+        ranks, *others = {_ranks(layer) for layer, _ in pairs}
+        if key not in still_held and not others:
+            kernel = type(kernel)(_flax.quantize_kernel(_read(kernel), *ranks, recipe))
+        for layer, _ in pairs:
+            layer.kernel = kernel
+    return model
+
+
+def _convert(
+    model: _Model, recipe: Recipe | None, where: _flax.Where | None
+) -> tuple[_Model, list[Any]]:
+    """The copy, and its picked layers."""
     _flax.check_where(where)
     model = nnx.clone(model, graph=True)
     layers: list[Any] = []
@@ -66,24 +105,30 @@ def convert(model: _Model, *, where: _flax.Where | None = None) -> _Model:
             layers.append(node)
     if not layers:
         warnings.warn(
-            "convert picked no Linear or LinearGeneral layer. Check `where`.", stacklevel=2
+            "jax_ltgemm picked no Linear or LinearGeneral layer. Check `where`.", stacklevel=3
         )
     for layer in layers:
         cls: Any = type(layer)
         if cls is nnx.Linear:
             layer.activation = None
+        if recipe or _converted(cls) is not cls:
+            layer.recipe = recipe
         object.__setattr__(layer, "__class__", _converted(cls))
-    return model
+    return model, layers
 
 
 class _LinearBase(nnx.Linear):
     """Unlike `Linear`, it leaves the name `activation` to the subclass that it is put under."""
+
+    recipe: Recipe | None
 
     def __call__(self, inputs: Any, out_sharding: Any = None) -> jax.Array:
         return _apply(self, inputs, out_sharding=out_sharding)
 
 
 class _LinearGeneral(nnx.LinearGeneral):
+    recipe: Recipe | None
+
     def __call__(self, inputs: Any, out_sharding: Any = None) -> jax.Array:
         axes = {"axis": self.axis, "batch_rank": len(self.batch_axis)}
         return _apply(self, inputs, out_sharding=out_sharding, **axes)
@@ -109,13 +154,23 @@ def _blank(cls: type) -> Any:
     return object.__new__(_converted(cls))
 
 
-def _apply(layer: nnx.Linear | nnx.LinearGeneral, inputs: Any, **options: Any) -> jax.Array:
-    bias = None if layer.bias is None else layer.bias[...]
-    inputs, kernel, bias = layer.promote_dtype((inputs, layer.kernel[...], bias), dtype=layer.dtype)
+def _ranks(layer: nnx.Linear | nnx.LinearGeneral) -> tuple[int, int]:
+    return len(_flax.as_tuple(layer.in_features)), len(_flax.as_tuple(layer.out_features))
+
+
+def _read(kernel: nnx.Variable[Any]) -> jax.Array | Quantized:
+    value = kernel.get_value()
+    return value if isinstance(value, Quantized) else kernel[...]
+
+
+def _apply(layer: Linear | _LinearBase | _LinearGeneral, inputs: Any, **options: Any) -> jax.Array:
     return _flax.project(
         inputs,
-        kernel,
-        bias,
+        _read(layer.kernel),
+        None if layer.bias is None else layer.bias[...],
+        promote=lambda *arrays: layer.promote_dtype(arrays, dtype=layer.dtype),
+        features=_flax.as_tuple(layer.out_features),
+        recipe=layer.recipe,
         product_dtype=layer.preferred_element_type,
         precision=layer.precision,
         **options,

@@ -15,7 +15,9 @@ from jax.interpreters import mlir
 
 import jax_ltgemm as lt
 from jax_ltgemm import _call, _device, _lowering, _primitive
-from tests import double
+from jax_ltgemm._fp8 import kernels, lowering
+from jax_ltgemm._fp8.primitive import quantize_p
+from tests import double, quantizer_double
 
 jax.config.update("jax_num_cpu_devices", 8)
 jax.config.update("jax_numpy_rank_promotion", "raise")
@@ -29,26 +31,32 @@ def pytest_runtest_setup(item):
         pytest.skip("needs an NVIDIA GPU")
 
 
+def _lower_on_the_cpu(as_for_cuda):
+    product = _lowering.lower_for_cuda if as_for_cuda else _lowering.lower_elsewhere
+    mlir.register_lowering(_primitive.gemm_p, product, "cpu")
+    mlir.register_lowering(quantize_p, functools.partial(lowering.lower, as_for_cuda), "cpu")
+    jax.clear_caches()
+
+
 @contextlib.contextmanager
 def planner_on_the_cpu(launch=double.launch):
-    mlir.register_lowering(_primitive.gemm_p, _lowering.lower_for_cuda, platform="cpu")
-    jax.clear_caches()
+    _lower_on_the_cpu(as_for_cuda=True)
     try:
         with (
             mock.patch.object(_call, "launch", launch),
+            mock.patch.object(kernels, "launch", quantizer_double.launch),
             mock.patch.object(_device, "current_device", lambda: _device.ASSUMED_H100),
         ):
             yield
     finally:
-        mlir.register_lowering(_primitive.gemm_p, _lowering.lower_elsewhere, platform="cpu")
-        jax.clear_caches()
+        _lower_on_the_cpu(as_for_cuda=False)
 
 
 @pytest.fixture(params=["plain", "double", pytest.param("cublaslt", marks=pytest.mark.gpu)])
 def way(request):
     device = jax.devices("cuda" if request.param == "cublaslt" else "cpu")[0]
-    lowering = planner_on_the_cpu if request.param == "double" else contextlib.nullcontext
-    with jax.default_device(device), lowering():
+    rules = planner_on_the_cpu if request.param == "double" else contextlib.nullcontext
+    with jax.default_device(device), rules():
         yield request.param
 
 

@@ -1,0 +1,275 @@
+// The quantiser's kernels, compiled by NVRTC. `jax_ltgemm/_fp8/kernels.py` documents the buffers.
+//
+// A block of threads reads one 128 x 128 tile, once, and each thread keeps 8 x 8 of its elements.
+// The macros INPUT, STRAIGHT_TYPE, STRAIGHT_TILE, TRANSPOSED_TYPE and TRANSPOSED_TILE pick a
+// variant.
+
+using Index = long long;
+using Bits = unsigned;
+
+enum Type { bfloat16, float16, float32, float8_e4m3fn, float8_e5m2, int8 };
+
+// The elements of the input that share a scale. The first three kinds reach beyond a block of
+// threads, so their scales are given. The others' are found here, and written.
+enum Tile { absent, whole, rows, columns, row_blocks, column_blocks, squares };
+
+constexpr int kSide = 128, kOwn = 8, kLanes = kSide / kOwn, kThreads = kLanes * kLanes;
+constexpr int kWords = INPUT == float32 ? kOwn : kOwn / 2;  // In a thread's part of a row.
+constexpr int kBlocksPerSm = INPUT == float32 ? 2 : 3;
+
+struct Copy {
+  unsigned char* data;
+  float* scale;
+  Index length;  // Of a row of `data`, padding included.
+};
+
+// The tile that this block of threads works on, and this thread's place in it.
+struct Place {
+  Index height, width, tiles_down, tiles_across, matrix, down, across;
+  int y, x;
+
+  __device__ Place(Index height, Index width)
+      : height(height),
+        width(width),
+        tiles_down((height + kSide - 1) / kSide),
+        tiles_across((width + kSide - 1) / kSide),
+        matrix(blockIdx.x / unsigned(tiles_across * tiles_down)),
+        down(blockIdx.x / unsigned(tiles_across) % unsigned(tiles_down)),
+        across(blockIdx.x % unsigned(tiles_across)),
+        y(threadIdx.x / kLanes),
+        x(threadIdx.x % kLanes) {}
+};
+
+// ---- Conversions. NVRTC has no headers for the narrow types.
+
+__device__ float FromHalf(unsigned short bits) {
+  float value;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
+  return value;
+}
+
+// Two codes, rounded to nearest even and saturated.
+template <Type kType>
+__device__ Bits Encode(float low, float high) {
+  if constexpr (kType == int8) {
+    Bits codes[2];
+    asm("cvt.rni.sat.s8.f32 %0, %1;" : "=r"(codes[0]) : "f"(low));
+    asm("cvt.rni.sat.s8.f32 %0, %1;" : "=r"(codes[1]) : "f"(high));
+    return (codes[0] & 0xff) | (codes[1] & 0xff) << 8;
+  } else {
+    unsigned short codes;
+    if constexpr (kType == float8_e4m3fn) {
+      asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(codes) : "f"(high), "f"(low));
+    } else {
+      asm("cvt.rn.satfinite.e5m2x2.f32 %0, %1, %2;" : "=h"(codes) : "f"(high), "f"(low));
+    }
+    return codes;
+  }
+}
+
+// ---- Reading.
+
+struct Elements {
+  Bits words[kOwn][kWords];
+
+  __device__ float operator()(int row, int column) const {
+    if constexpr (INPUT == float32) return __uint_as_float(words[row][column]);
+    const Bits pair = words[row][column / 2];
+    if constexpr (INPUT == float16) return FromHalf(column % 2 ? pair >> 16 : pair);
+    return __uint_as_float(column % 2 ? pair & 0xffff0000 : pair << 16);
+  }
+};
+
+// Beyond the matrix's edge there are zeros, which become the padding.
+__device__ Elements Load(const void* input, const Place& at) {
+  constexpr int kBytes = kWords * 4 / kOwn;
+  const Index top = at.down * kSide + at.y * kOwn, left = at.across * kSide + at.x * kOwn;
+  const char* first =
+      (const char*)input + ((at.matrix * at.height + top) * at.width + left) * kBytes;
+  Elements own = {};
+  if (at.width % kOwn == 0 && Index(input) % 16 == 0) {
+#pragma unroll
+    for (int i = 0; i < kOwn; ++i) {
+      if (top + i >= at.height || left >= at.width) continue;
+#pragma unroll
+      for (int j = 0; j < kWords; j += 4) {
+        const uint4 four = *(const uint4*)(first + i * at.width * kBytes + j * 4);
+        own.words[i][j] = four.x, own.words[i][j + 1] = four.y;
+        own.words[i][j + 2] = four.z, own.words[i][j + 3] = four.w;
+      }
+    }
+    return own;
+  }
+#pragma unroll
+  for (int i = 0; i < kOwn; ++i) {
+#pragma unroll
+    for (int j = 0; j < kOwn; ++j) {
+      if (top + i >= at.height || left + j >= at.width) continue;
+      const char* element = first + (i * at.width + j) * kBytes;
+      if constexpr (INPUT == float32) {
+        own.words[i][j] = *(const Bits*)element;
+      } else {
+        own.words[i][j / 2] |= Bits(*(const unsigned short*)element) << j % 2 * 16;
+      }
+    }
+  }
+  return own;
+}
+
+// ---- Maxima. Magnitudes are compared by their bits, so that NaN wins.
+
+__device__ Bits Magnitude(float value) { return __float_as_uint(value) & 0x7fffffff; }
+
+// For thread t < 128, the largest magnitude in the tile's row t or column t, or in all of it.
+template <Tile kTile>
+__device__ float Largest(const Elements& own, const Place& at) {
+  __shared__ Bits partial[kLanes][kSide + 1];
+  __shared__ Bits of_warp[kSide / 32];
+  constexpr bool kByColumn = kTile != row_blocks;
+  __syncthreads();
+#pragma unroll
+  for (int i = 0; i < kOwn; ++i) {
+    Bits most = 0;
+#pragma unroll
+    for (int j = 0; j < kOwn; ++j) most = max(most, Magnitude(kByColumn ? own(j, i) : own(i, j)));
+    (kByColumn ? partial[at.y][at.x * kOwn + i] : partial[at.x][at.y * kOwn + i]) = most;
+  }
+  __syncthreads();
+  Bits most = 0;
+  if (threadIdx.x < kSide) {
+#pragma unroll
+    for (int lane = 0; lane < kLanes; ++lane) most = max(most, partial[lane][threadIdx.x]);
+  }
+  if constexpr (kTile == squares) {
+    if (threadIdx.x < kSide) {
+      most = __reduce_max_sync(0xffffffff, most);
+      if (threadIdx.x % 32 == 0) of_warp[threadIdx.x / 32] = most;
+    }
+    __syncthreads();
+    most = max(max(of_warp[0], of_warp[1]), max(of_warp[2], of_warp[3]));
+  }
+  return __uint_as_float(most);
+}
+
+// Where the scale of the tile's row t or column t is kept, for thread t. Null if it has none.
+template <Tile kTile, bool kTransposed>
+__device__ float* ScaleAddress(float* scales, const Place& at) {
+  const Index row = at.down * kSide + threadIdx.x, column = at.across * kSide + threadIdx.x;
+  if (threadIdx.x >= kSide) return nullptr;
+  if ((kTile == rows || kTile == row_blocks) && row >= at.height) return nullptr;
+  if ((kTile == columns || kTile == column_blocks) && column >= at.width) return nullptr;
+  switch (kTile) {
+    case rows:
+      return scales + at.matrix * at.height + row;
+    case columns:
+      return scales + at.matrix * at.width + column;
+    case row_blocks:
+      return scales + (at.matrix * at.tiles_across + at.across) * at.height + row;
+    case column_blocks:
+      return scales + (at.matrix * at.tiles_down + at.down) * at.width + column;
+    case squares:
+      if (threadIdx.x > 0) return nullptr;
+      return scales + (kTransposed
+                           ? (at.matrix * at.tiles_across + at.across) * at.tiles_down + at.down
+                           : Index(blockIdx.x));
+    default:
+      return scales + at.matrix;
+  }
+}
+
+// For thread t < 128, the scale of the tile's row t or column t. `tiles.scale_for` defines it.
+template <Type kType, Tile kTile, bool kTransposed>
+__device__ float FindScale(const Elements& own, const Place& at, float* scales) {
+  float* address = ScaleAddress<kTile, kTransposed>(scales, at);
+  if constexpr (kTile < row_blocks) {
+    return address ? *address : 1;
+  } else {
+    constexpr float kLargestCode = kType == int8 ? 127 : kType == float8_e4m3fn ? 448 : 57344;
+    const float largest = Largest<kTile>(own, at);
+    const float scale = largest < 0x1p-110f ? 1 : largest / kLargestCode;
+    if (address) *address = scale;
+    return scale;
+  }
+}
+
+// ---- Writing.
+
+__device__ void Store(const Copy& copy, Index row, Index column, uint2 codes) {
+  unsigned char* first = copy.data + row * copy.length + column;
+  if ((copy.length | Index(copy.data)) % kOwn == 0) {
+    if (column < copy.length) *(uint2*)first = codes;
+    return;
+  }
+#pragma unroll
+  for (int j = 0; j < kOwn; ++j) {
+    if (column + j < copy.length) first[j] = (j < 4 ? codes.x : codes.y) >> j % 4 * 8;
+  }
+}
+
+template <Type kType, Tile kTile, bool kTransposed>
+__device__ void Write(const Elements& own, const Place& at, const Copy& copy) {
+  __shared__ float factors[kSide];
+  const float scale = FindScale<kType, kTile, kTransposed>(own, at, copy.scale);
+  if (threadIdx.x < kSide) factors[threadIdx.x] = 1 / scale;
+  __syncthreads();
+
+  constexpr bool kByColumn = kTile == columns || kTile == column_blocks;
+  float factor[kOwn];
+#pragma unroll
+  for (int i = 0; i < kOwn; ++i) factor[i] = factors[(kByColumn ? at.x : at.y) * kOwn + i];
+
+  // The codes of this thread's part of one of the copy's rows.
+  const auto encode = [&](int line) {
+    Bits pairs[kOwn / 2];
+#pragma unroll
+    for (int j = 0; j < kOwn; j += 2) {
+      const auto scaled = [&](int step) {
+        const int row = kTransposed ? step : line, column = kTransposed ? line : step;
+        return own(row, column) * factor[kByColumn ? column : row];
+      };
+      pairs[j / 2] = Encode<kType>(scaled(j), scaled(j + 1));
+    }
+    return make_uint2(pairs[0] | pairs[1] << 16, pairs[2] | pairs[3] << 16);
+  };
+
+  // Threads swap places across the diagonal. The XOR spreads them over the memory's banks.
+  __shared__ uint2 swapped[kTransposed ? kSide : 1][kLanes];
+  if constexpr (kTransposed) {
+#pragma unroll
+    for (int i = 0; i < kOwn; ++i) swapped[at.x * kOwn + i][at.y ^ at.x] = encode(i);
+    __syncthreads();
+  }
+  const Index lines = kTransposed ? at.width : at.height;
+  const Index top = (kTransposed ? at.across : at.down) * kSide + at.y * kOwn;
+  const Index left = (kTransposed ? at.down : at.across) * kSide + at.x * kOwn;
+#pragma unroll
+  for (int i = 0; i < kOwn; ++i) {
+    if (top + i >= lines) continue;
+    const uint2 codes = kTransposed ? swapped[at.y * kOwn + i][at.y ^ at.x] : encode(i);
+    Store(copy, at.matrix * lines + top + i, left, codes);
+  }
+}
+
+// ---- The kernels.
+
+extern "C" __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
+    ltgemm_cast(const void* input, Index height, Index width, Copy straight, Copy transposed) {
+  const Place at(height, width);
+  const Elements own = Load(input, at);
+  if constexpr (STRAIGHT_TILE != absent) {
+    Write<STRAIGHT_TYPE, STRAIGHT_TILE, false>(own, at, straight);
+  }
+  if constexpr (TRANSPOSED_TILE != absent) {
+    Write<TRANSPOSED_TYPE, TRANSPOSED_TILE, true>(own, at, transposed);
+  }
+}
+
+// Writes the largest magnitudes of row blocks and of column blocks in place of their scales.
+extern "C" __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
+    ltgemm_measure(const void* input, Index height, Index width, Copy straight, Copy transposed) {
+  const Place at(height, width);
+  const Elements own = Load(input, at);
+  const float of_row = Largest<row_blocks>(own, at), of_column = Largest<column_blocks>(own, at);
+  if (float* to = ScaleAddress<row_blocks, false>(straight.scale, at)) *to = of_row;
+  if (float* to = ScaleAddress<column_blocks, true>(transposed.scale, at)) *to = of_column;
+}

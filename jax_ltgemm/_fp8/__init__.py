@@ -1,0 +1,1 @@
+"""Quantising, and layers whose products run in FP8."""

@@ -1,0 +1,122 @@
+"""Lowers the quantiser: to our kernels or to plain JAX, on one device or on each of many."""
+
+import dataclasses
+import itertools
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+from jax.interpreters import mlir
+
+from jax_ltgemm import _device, _explicit_axes, _meshes, _partitioner, _shards
+from jax_ltgemm._axes import BLOCK, Sizes, fresh_labels
+from jax_ltgemm._dtypes import F32, F64
+from jax_ltgemm._fp8 import kernels, tiles
+from jax_ltgemm._fp8.tiles import Copy
+from jax_ltgemm._problem import Implementation
+from jax_ltgemm._shards import Cuts
+
+_FIRST_WITH_FP8_CASTS = (8, 9)
+# With no more rows than this, the kernels' tiles would be almost empty.
+_FEW_ROWS = 16
+
+
+def input_labels(rank: int) -> str:
+    return "".join(itertools.islice(fresh_labels(), rank - 2)) + "mn"
+
+
+@dataclasses.dataclass(frozen=True)
+class Quantizing:
+    """The `Operation` that gives the data and the scale of each copy."""
+
+    axes: str
+    copies: tuple[Copy, ...]
+    use_kernels: bool
+
+    @property
+    def operand_axes(self) -> list[str]:
+        return [self.axes]
+
+    @property
+    def result_axes(self) -> list[str]:
+        return [axes for copy in self.copies for axes in copy.labels(self.axes)]
+
+    def whole(self, *arrays: jax.Array) -> Sequence[jax.Array]:
+        return dataclasses.replace(self, use_kernels=False).on_shards({}, *arrays)
+
+    def choose_cuts(
+        self, given: Sequence[Cuts], wanted: Cuts, sizes: Sizes, mesh_shape: Mapping[str, int]
+    ) -> Cuts:
+        """The input's own, but for those that leave a remainder or split a block."""
+        cuts = {}
+        for label, names in given[0].items():
+            blocked = label.upper() in "".join(self.result_axes)
+            multiple = math.prod(mesh_shape[name] for name in names) * (BLOCK if blocked else 1)
+            if names and sizes[label] % multiple == 0:
+                cuts[label] = cuts[label.upper()] = names
+        return cuts
+
+    def on_shards(self, cuts: Cuts, *arrays: jax.Array) -> Sequence[jax.Array]:
+        *batch, m, n = arrays[0].shape
+        x = arrays[0].reshape(math.prod(batch), m, n)
+        x = x.astype(F32) if x.dtype == F64 else x
+        use_kernels = (
+            self.use_kernels and x.size != 0 and not (isinstance(m, int) and m <= _FEW_ROWS)
+        )
+
+        # XLA can take a single kind of maximum in the kernel that produces x.
+        both = use_kernels and {copy.block for copy in self.copies} == {(1, -1), (-1, 1)}
+        maxima = kernels.measure(x) if both else {}
+        scales = {}
+        for copy in self.copies:
+            if -1 in copy.block or not use_kernels:
+                if copy.block not in maxima:
+                    maxima[copy.block] = tiles.maxima(x, copy.block)
+                spanned = (
+                    label for label, size in zip("mn", copy.block, strict=True) if size == -1
+                )
+                largest = _shards.largest(maxima[copy.block], _shards.across(spanned, cuts))
+                scales[copy] = tiles.scale_for(largest, copy.dtype)
+
+        if use_kernels:
+            pairs = kernels.cast(x, self.copies, scales)
+        else:
+            pairs = [(tiles.cast(x, s, copy), copy.orient(s)) for copy, s in scales.items()]
+        return [array.reshape(*batch, *array.shape[1:]) for pair in pairs for array in pair]
+
+
+def lower(
+    cuda: bool,
+    ctx: mlir.LoweringRuleContext,
+    operand: Any,
+    *,
+    copies: tuple[Copy, ...],
+    implementation: Implementation | None,
+) -> Sequence[Any]:
+    use_kernels = cuda and implementation != "xla"
+    use_kernels = use_kernels and _device.current_device().capability >= _FIRST_WITH_FP8_CASTS
+    partitioned = use_kernels and _partitioner.is_needed(ctx)
+    if partitioned and _partitioner.obstacle(ctx):
+        use_kernels = partitioned = False
+    mesh = _meshes.explicit_mesh(ctx.avals_in)
+
+    def function(x: jax.Array) -> Sequence[jax.Array]:
+        operation = Quantizing(input_labels(x.ndim), copies, use_kernels)
+        if not partitioned and mesh is None:
+            return operation.on_shards({}, x)
+
+        # Padding belongs at the end of a whole axis, not of each shard.
+        unpadded = tuple(dataclasses.replace(copy, padded=False) for copy in copies)
+        operation = dataclasses.replace(operation, copies=unpadded)
+        whole = _partitioner.partitioned(operation) if partitioned else operation.whole
+        if mesh is None:
+            results = list(whole(x))
+        else:
+            results = list(_explicit_axes.evaluate(operation, whole, [x], ctx.avals_out))
+        for index, copy in enumerate(copies):
+            results[2 * index] = tiles.pad_axis(results[2 * index], -1, copy.length(x.shape))
+        return results
+
+    context = _partitioner.with_mesh(ctx) if partitioned else ctx
+    return mlir.lower_fun(function, multiple_results=True)(context, operand)

@@ -1,0 +1,90 @@
+"""`Scaled`: a labelled 8-bit operand, and the products that a recipe makes of such."""
+
+import dataclasses
+from collections.abc import Iterable
+
+import jax
+import numpy as np
+from jax import lax
+
+from jax_ltgemm import _meshes, _reference
+from jax_ltgemm._axes import BLOCK, Labelled, Size, measure
+from jax_ltgemm._dtypes import widen
+from jax_ltgemm._fp8.primitive import quantize_p
+from jax_ltgemm._fp8.recipe import Recipe, Role, block_of, dtype_of
+from jax_ltgemm._fp8.tiles import Copy
+from jax_ltgemm._primitive import bind
+from jax_ltgemm._problem import Implementation, Operands, Problem
+
+
+@dataclasses.dataclass(frozen=True)
+class Scaled:
+    """`data * scale`. The data's last axis may end in padding."""
+
+    data: Labelled
+    scale: Labelled | None = None
+
+    def as_operands(self, name: str) -> Operands:
+        return {name: self.data} | ({f"{name}_scale": self.scale} if self.scale else {})
+
+    @staticmethod
+    def from_operands(operands: Operands, name: str) -> "Scaled":
+        return Scaled(operands[name], operands.get(f"{name}_scale"))
+
+    def widen(self, dtype: np.dtype, depth: str = "", length: Size = None) -> Labelled:
+        """The values. If the axis `depth` is padded, it is cut back to `length`."""
+        data = self.data
+        if depth and data.length(depth) != length:
+            data = Labelled(lax.slice_in_dim(data.array, 0, length, axis=-1), data.axes)
+        if self.scale:
+            sizes = measure([(data.axes, data.array.shape)])
+            scale = _meshes.shard_like(self.scale, data)
+            data = _reference.times(data, scale, widen(dtype), sizes)
+        return Labelled(data.array.astype(dtype), data.axes)
+
+
+def quantize_along(
+    x: Labelled,
+    depths: Iterable[str],
+    recipe: Recipe,
+    role: Role,
+    *,
+    padded: Iterable[str],
+    implementation: Implementation | None,
+) -> dict[str, Scaled]:
+    """For each label in `depths`, the copy of `x` that a product which contracts it wants."""
+
+    def copy_for(depth: str) -> Copy:
+        transposed = depth != x.axes[-1]
+        outer, inner = block_of(recipe, role)
+        block = (inner, outer) if transposed else (outer, inner)
+        return Copy(dtype_of(recipe, role), block, transposed, depth in padded)
+
+    copies = {depth: copy_for(depth) for depth in depths}
+    params = {"copies": tuple(copies.values()), "implementation": implementation}
+    arrays = iter(quantize_p.bind(x.array, **params))
+    return {
+        depth: Scaled(*(Labelled(next(arrays), axes) for axes in copy.labels(x.axes)))
+        for depth, copy in copies.items()
+    }
+
+
+def is_long(length: Size) -> bool:
+    """Whether padding an axis to a multiple of 128 would at most double it."""
+    return not isinstance(length, int) or length >= BLOCK
+
+
+def multiply(
+    problem: Problem, a: Scaled, b: Scaled, depth: str, bias: Labelled | None = None
+) -> jax.Array:
+    """The problem's result, with these operands. The primitive wants `depth` to be called `k`."""
+    swap = str.maketrans(f"{depth}k{depth.upper()}K", f"k{depth}K{depth.upper()}")
+    operands = {**a.as_operands("a"), **b.as_operands("b"), **({"bias": bias} if bias else {})}
+    problem = dataclasses.replace(
+        problem,
+        out_axes=problem.out_axes.translate(swap),
+        out_cuts=tuple((label.translate(swap), names) for label, names in problem.out_cuts),
+        dtypes=(a.data.array.dtype, b.data.array.dtype),
+    )
+    swapped = {name: Labelled(x.array, x.axes.translate(swap)) for name, x in operands.items()}
+    return bind(problem, swapped)[0]

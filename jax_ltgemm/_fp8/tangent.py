@@ -1,0 +1,173 @@
+"""The tangent of an FP8 product, `da @ b + a @ db`, whose transpose is the backward pass.
+
+It is a primitive and not a `custom_vjp`, so that it learns of `vmap`. The gradient of a weight that
+all examples share is then one product, and not a stack of gradients to be summed.
+
+Its operands `a` and `b` are the tangents, of which one may be absent. `kept_a` and `kept_b`, with
+their scales, are what the forward pass kept of the primals.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir, xla
+
+from jax_ltgemm import _derivatives, _meshes, _primitive
+from jax_ltgemm._axes import BLOCK, Labelled, Size, ceil_div, measure
+from jax_ltgemm._dtypes import BF16, widen
+from jax_ltgemm._fp8.primitive import refuse_derivative
+from jax_ltgemm._fp8.recipe import Recipe
+from jax_ltgemm._fp8.scaled import Scaled, is_long, multiply, quantize_along
+from jax_ltgemm._fp8.tiles import pad_axis
+from jax_ltgemm._problem import Operands, Problem
+
+tangent_p = Primitive("ltgemm_fp8_tangent")
+tangent_p.multiple_results = True
+
+# For the gradient of each operand: the other operand, and the label that is contracted.
+PARTNERS = {"a": ("b", "n"), "b": ("a", "m")}
+
+# The result's, which padding hides in the operands.
+Lengths = tuple[tuple[str, Size], ...]
+
+
+def bind(
+    problem: Problem, operands: Operands, *, recipe: Recipe, lengths: Lengths
+) -> Sequence[jax.Array]:
+    return _primitive.bind_labelled(tangent_p, problem, operands, recipe=recipe, lengths=lengths)
+
+
+def _tangent_abstract_eval(*avals: Any, problem: Problem, recipe: Recipe, lengths: Lengths) -> Any:
+    return _primitive.result_types(avals, problem, dict(lengths))
+
+
+def _tangent(
+    *arrays: jax.Array, problem: Problem, recipe: Recipe, lengths: Lengths
+) -> list[jax.Array]:
+    """Forward mode, in the wide type."""
+    operands, sizes = problem.label(arrays), dict(lengths)
+    terms = []
+    with _meshes.mesh_context(operands):
+        for name, (other, depth) in PARTNERS.items():
+            if name in operands:
+                kept = Scaled.from_operands(operands, f"kept_{other}")
+                factors = {
+                    name: operands[name],
+                    other: kept.widen(problem.dtypes[0], depth, sizes[depth]),
+                }
+                bare = problem.bare(factors, problem.out_dtype)
+                term = Labelled(_primitive.bind(bare, factors)[0], bare.out_axes)
+                terms.append(term.spread(problem.out_axes, sizes))
+        return [sum(terms[1:], terms[0])]
+
+
+def _tangent_transpose(
+    cotangents: Sequence[Any], *arguments: Any, problem: Problem, recipe: Recipe, lengths: Lengths
+) -> list[Any]:
+    if isinstance(cotangents[0], ad.Zero):
+        return [None] * len(arguments)
+    operands = problem.label(arguments)
+    linear = {name: x.array.aval for name, x in operands.items() if ad.is_undefined_primal(x.array)}
+    known = [None if ad.is_undefined_primal(x) else x for x in arguments]
+    gradients = _gradients(problem, recipe, tuple(linear.items()), cotangents[0], known)
+    return [gradients.get(name) for name in operands]
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2), inline=True)
+def _gradients(
+    problem: Problem,
+    recipe: Recipe,
+    linear: tuple[tuple[str, Any], ...],
+    cotangent: jax.Array,
+    known: Sequence[Any],
+) -> dict[str, jax.Array]:
+    operands, g = problem.label(known), Labelled(cotangent, problem.out_axes)
+    kept = {name: Scaled.from_operands(operands, f"kept_{PARTNERS[name][0]}") for name, _ in linear}
+    partners = {PARTNERS[name][1]: each.data for name, each in kept.items()}
+    padded = [depth for depth, x in partners.items() if x.length(depth) != g.length(depth)]
+    quantize = functools.partial(
+        quantize_along,
+        recipe=recipe,
+        role="gradient",
+        padded=padded,
+        implementation=problem.implementation,
+    )
+    copies = quantize(g, partners)  # One pass makes both. One that goes unused is dropped.
+
+    gradients = {}
+    for name, aval in linear:
+        target, other, depth = operands[name], kept[name], PARTNERS[name][1]
+        own, other = _prepare(g, other, target, depth)
+        if kept[name].scale is None:
+            factors = Scaled(own), other
+        else:
+            factors = copies[depth] if own is g else quantize(own, depth)[depth], other
+        gradients[name] = _contract(problem, *factors, target, aval, depth, g.length(depth))
+    return gradients
+
+
+def _prepare(g: Labelled, other: Scaled, target: Labelled, depth: str) -> tuple[Labelled, Scaled]:
+    """Does to the cotangent what the product cannot."""
+    alone = [label for label in g.axes if label not in target.axes + other.data.axes]
+    if alone:
+        total = g.array.sum([g.axes.index(label) for label in alone])
+        g = Labelled(total, "".join(label for label in g.axes if label not in alone))
+    if other.scale and depth in other.scale.axes:
+        # A frozen weight's scale for each column lies along the axis that is now contracted.
+        dtype = BF16 if g.array.dtype == BF16 else widen(g.array.dtype)
+        return Scaled(g, other.scale).widen(dtype), Scaled(other.data)
+    return g, other
+
+
+def _contract(
+    problem: Problem,
+    g: Scaled,
+    other: Scaled,
+    target: Labelled,
+    aval: Any,
+    depth: str,
+    length: Size,
+) -> jax.Array:
+    """The gradient of `target`, summed over the examples that share it."""
+    examples = "".join(label for label in g.data.axes[:-2] if label not in target.axes)
+    wide = _derivatives.gradient_dtype(problem, problem.out_dtype)
+    if g.scale is None or (examples and not is_long(length)):
+        g, other = (Scaled(each.widen(wide, depth, length)) for each in (g, other))
+    elif examples:
+        g, other = (_join(each, examples, depth) for each in (g, other))
+    transposed = _derivatives.gradient_problem(problem, target, aval, wide, aval.dtype)
+    return multiply(transposed, g, other, depth)
+
+
+def _join(operand: Scaled, examples: str, depth: str) -> Scaled:
+    """Lays the examples end to end along the depth, where their scales become those of blocks."""
+    data, blocks = operand.data, ceil_div(operand.data.length(depth), BLOCK)
+    if data.length(depth) % BLOCK:
+        data = _meshes.gather(data, depth)
+        padded = pad_axis(data.array, data.axes.index(depth), blocks * BLOCK)
+        data = dataclasses.replace(data, array=padded)
+
+    def join(array: Labelled, label: str) -> Labelled:
+        others = {x: x for x in array.labels if x not in examples + label}
+        return _meshes.flatten(array, others | {label: examples + label})
+
+    if operand.scale is None:
+        return Scaled(join(data, depth))
+    sizes = measure([(data.axes, data.array.shape)])
+    own = "".join(x for x in operand.scale.labels if x not in examples + depth.upper())
+    axes = own + examples + depth.upper()
+    scale = jnp.broadcast_to(operand.scale.spread(axes, sizes), [sizes[x] for x in axes])
+    return Scaled(join(data, depth), join(Labelled(scale, axes), depth.upper()))
+
+
+tangent_p.def_impl(functools.partial(xla.apply_primitive, tangent_p))
+tangent_p.def_abstract_eval(_tangent_abstract_eval)
+batching.primitive_batchers[tangent_p] = functools.partial(_primitive.batch, bind)
+ad.primitive_jvps[tangent_p] = refuse_derivative
+ad.primitive_transposes[tangent_p] = _tangent_transpose
+mlir.register_lowering(tangent_p, mlir.lower_fun(_tangent, multiple_results=True))
