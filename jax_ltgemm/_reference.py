@@ -155,6 +155,6 @@ def finish(problem: Problem, product: Labelled, operands: Operands) -> list[jax.
 
 def amax(y: jax.Array, axes: list[int] | None = None) -> jax.Array:
     """The largest magnitude as float32: 0 if `y` is empty, NaN if it holds one."""
-    return lax.stop_gradient(
-        jnp.max(jnp.abs(y.astype(widen(y.dtype))), axes, initial=0).astype(F32)
-    )
+    magnitudes = jnp.abs(lax.stop_gradient(y).astype(widen(y.dtype))).astype(F32)
+    # By their bits, because XLA's maximum of floats can lose a NaN.
+    return jnp.max(magnitudes.view(I32) & 0x7FFFFFFF, axes, initial=0).view(F32)

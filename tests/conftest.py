@@ -67,6 +67,11 @@ def gemm(way):
 
 
 @pytest.fixture
+def linear(way):
+    return functools.partial(lt.linear, implementation=None if way == "plain" else "cublaslt")
+
+
+@pytest.fixture
 def x64():
     with jax.enable_x64(True):
         yield

@@ -17,11 +17,6 @@ from tests.oracle import BF16, E4M3, E5M2, F16, F32, I32, bias_of, gelu, gelu_sl
 each_recipe = pytest.mark.parametrize("recipe", RECIPES)
 
 
-@pytest.fixture
-def linear(way):
-    return functools.partial(lt.linear, implementation=None if way == "plain" else "cublaslt")
-
-
 def both_passes(layer):
     def function(g, *args):
         out, backward = jax.vjp(layer, *args)

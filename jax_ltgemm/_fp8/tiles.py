@@ -9,6 +9,7 @@ import numpy as np
 
 from jax_ltgemm._axes import BLOCK, UNIT, Labelled, Size, ceil_div, measure, round_up
 from jax_ltgemm._dtypes import F32, I8, saturating_cast
+from jax_ltgemm._reference import amax
 
 # The elements that share a scale, along the last two axes. -1 is the whole axis.
 Block = tuple[int, int]
@@ -64,15 +65,13 @@ def scale_labels(axes: str, block: Block) -> str:
 
 def maxima(x: jax.Array, block: Block) -> jax.Array:
     """The largest magnitude of each tile of `x[count, m, n]`, in float32. NaN wins."""
-    x = jnp.abs(x)
+    shape: list[Size] = [x.shape[0]]
     for axis, size in zip((1, 2), block, strict=True):
-        if size == BLOCK:
-            before, (length, *after) = x.shape[:axis], x.shape[axis:]
-            blocks = ceil_div(length, BLOCK)
-            x = pad_axis(x, axis, blocks * BLOCK).reshape(*before, blocks, BLOCK, *after)
-            x = x.max(axis + 1)
-    whole = tuple(axis for axis, size in zip((1, 2), block, strict=True) if size == -1)
-    return x.max(whole, keepdims=True, initial=0).astype(F32)
+        length = x.shape[axis]
+        count = 1 if size == -1 else ceil_div(length, size)
+        shape += [count, length if size == -1 else size]
+        x = pad_axis(x, axis, count * shape[-1])
+    return amax(x.reshape(shape), [2, 4])
 
 
 def scale_for(largest: jax.Array, dtype: np.dtype) -> jax.Array:

@@ -1,0 +1,112 @@
+"""Recipes and `quantize` on meshes of 8 host devices, through the CUDA lowering over the doubles."""
+
+import functools
+
+import jax
+import numpy as np
+import pytest
+from jax.sharding import PartitionSpec as P
+
+import jax_ltgemm as lt
+from tests import fp8_oracle
+from tests.fp8_oracle import assert_near, assert_same_codes, uneven
+from tests.oracle import E4M3, bias_of, dequantize
+from tests.test_recipes import both_passes, each_recipe, problem
+from tests.test_serving import stored
+from tests.test_sharding import AUTO, EXPLICIT, STRATEGIES, both_kinds, flops, launch, mesh_of, put
+
+__all__ = ["launch"]  # The fixture.
+
+insist = functools.partial(lt.linear, implementation="cublaslt")
+
+
+@both_kinds
+@each_recipe
+@pytest.mark.parametrize("strategy", ["data", "FSDP and columns", "FSDP and depth"])
+def test_a_sharded_step_has_the_scales_of_the_whole(launch, kind, recipe, strategy):
+    x_spec, w_spec, out_spec, ways = STRATEGIES[strategy]
+    mesh, (g, x, w), bias = mesh_of(kind), problem((4, 128), 512, 512), bias_of(512)
+    typed = {"out_sharding": out_spec} if kind == EXPLICIT else {}
+    step = jax.jit(both_passes(functools.partial(insist, recipe=recipe, **typed)))
+    with jax.set_mesh(mesh):
+        got = step(*put(mesh, (g, x, w, bias), (out_spec, x_spec, w_spec, P(*out_spec[2:]))))
+    y, dx, dw = fp8_oracle.step(recipe, x, w, g)
+    assert_near(got, [y + bias, dx, dw, g.sum((0, 1))])
+    assert max(flops(launch)) == 512**3 // ways
+
+
+@both_kinds
+@each_recipe
+def test_shards_that_split_blocks_or_need_padding(kind, recipe):
+    mesh, (g, x, w) = mesh_of(kind), problem((136,), 132, 140)
+    typed = {"out_sharding": P("x", "y")} if kind == EXPLICIT else {}
+    step = jax.jit(both_passes(functools.partial(insist, recipe=recipe, **typed)))
+    with jax.set_mesh(mesh):
+        got = step(*put(mesh, (g, x, w), (P("x", "y"), P("x"), P("x", "y"))))
+    assert_near(got, fp8_oracle.step(recipe, x, w, g))
+
+
+@both_kinds
+@pytest.mark.parametrize("recipe", ["fp8_tensor", "fp8_block"])
+def test_vmap_over_a_sharded_axis(kind, recipe):
+    mesh, (g, x, w) = mesh_of(kind), problem((4, 136), 32, 48)
+    steps = (fp8_oracle.step(recipe, x[i], w, g[i]) for i in range(4))
+    y, dx, dw = map(np.stack, zip(*steps, strict=True))
+    step = jax.jit(both_passes(jax.vmap(functools.partial(insist, recipe=recipe), (0, None))))
+    with jax.set_mesh(mesh):
+        assert_near(step(*put(mesh, (g, x, w), (P("x"), P("x"), P()))), [y, dx, dw.sum(0)])
+
+
+@each_recipe
+def test_under_shard_map_each_shard_has_its_own_scales(recipe):
+    g, x, w = problem((4, 24), 32, 48)
+    steps = (fp8_oracle.step(recipe, x[i], w, g[i]) for i in range(4))
+    y, dx, dw = map(np.stack, zip(*steps, strict=True))
+    specs = {"in_specs": (P("x"), P()), "out_specs": P("x")}
+    layer = jax.shard_map(functools.partial(insist, recipe=recipe), mesh=mesh_of(AUTO), **specs)
+    assert_near(jax.jit(both_passes(layer))(g, x, w), [y, dx, dw.sum(0)])
+
+
+@both_kinds
+@pytest.mark.parametrize("recipe", ["fp8_block", None])
+@pytest.mark.parametrize("w_spec", [P("x"), P("y", "x")], ids=str)
+def test_a_checkpoint_that_is_sharded_more_finely_than_its_blocks(kind, recipe, w_spec):
+    mesh, (g, x, w) = mesh_of(kind), problem((8,), 256, 256)
+    frozen, typed = stored(w, "fp8_block"), {"out_sharding": P()} if kind == EXPLICIT else {}
+
+    def step(g, x, data, scale):
+        weight = lt.Quantized(data, scale, True)
+        return both_passes(lambda x: lt.linear(x, weight, recipe=recipe, **typed))(g, x)
+
+    with jax.set_mesh(mesh):
+        got = jax.jit(step)(*put(mesh, (g, x, *frozen[:2]), (P(), P(), w_spec, P())))
+    if recipe:
+        x, g = (
+            fp8_oracle.rounded(x, recipe, "activation"),
+            fp8_oracle.rounded(g, recipe, "gradient"),
+        )
+    assert_near(got, [x @ dequantize(*frozen), g @ dequantize(*frozen).T])
+
+
+@both_kinds
+@pytest.mark.parametrize(
+    ("block", "scale_spec"),
+    [((-1, -1), P(None, None)), ((1, -1), P("x", None)), ((128, 128), P("x", "y"))],
+    ids=str,
+)
+def test_a_scale_is_sharded_like_its_data_where_its_axes_divide(kind, block, scale_spec):
+    mesh, x = mesh_of(kind), uneven((512, 256))
+    with jax.set_mesh(mesh):
+        quantized = lt.quantize(*put(mesh, [x], [P("x", "y")]), block=block)
+        np.testing.assert_allclose(quantized.dequantize(), dequantize(*quantized), rtol=1e-6)
+    assert_same_codes(*quantized[:2], *fp8_oracle.quantize(x, E4M3, block))
+    for array, spec in zip(quantized[:2], (P("x", "y"), scale_spec), strict=True):
+        assert array.sharding.is_equivalent_to(jax.NamedSharding(mesh, spec), 2)
+
+
+@both_kinds
+def test_a_nan_on_one_device_shows_on_all(kind):
+    mesh, x = mesh_of(kind), uneven((128, 16))
+    x[70, 3] = np.nan
+    with jax.set_mesh(mesh):
+        assert np.isnan(lt.quantize(*put(mesh, [x], [P("x", "y")])).scale)
