@@ -32,6 +32,7 @@ def main() -> None:
     parser.add_argument(
         "--peers", nargs="*", choices=installed, default=installed, help="default: all installed"
     )
+    parser.add_argument("--profile", action="store_true", help="list each step's kernels too")
     parser.add_argument("--out", type=Path, default=Path("benchmarks/results"))
     args = parser.parse_args()
 
@@ -67,7 +68,7 @@ def main() -> None:
         print(f"\n{report.STEP_HEADER}")
         results = []
         for step in chosen_steps:
-            results.append(training.run(step, rounds=9, seconds=0.08))
+            results.append(training.run(step, rounds=9, seconds=0.08, profile=args.profile))
             print(report.step_rows(results[-1]), flush=True)
         report.write_steps(results, setting, args.out)
     if "sweep" in args.only:

@@ -7,7 +7,7 @@ from pathlib import Path
 from matplotlib.figure import Figure
 
 from benchmarks.races import LAYERS
-from benchmarks.steps import XLA
+from benchmarks.steps import FLAX, XLA
 from benchmarks.timing import OURS, TORCH, Result
 from benchmarks.training import StepResult
 
@@ -16,8 +16,8 @@ HEADER = (
     "| PyTorch / ours (target) | Notes |\n|---|---|--:|--:|--:|---|---|---|"
 )
 STEP_HEADER = (
-    "| Step | Through | Ours (us) | XLA (us) | XLA / ours (target) | Peak MiB, ours / XLA "
-    "| Distance from XLA |\n|---|---|--:|--:|---|--:|--:|"
+    "| Step | Through | Ours (us) | XLA (us) | XLA / ours (target) | Flax's FP8 / ours (target) "
+    "| Peak MiB, ours / XLA | Distance from XLA |\n|---|---|--:|--:|---|---|--:|--:|"
 )
 
 
@@ -67,7 +67,12 @@ def step_rows(result: StepResult) -> str:
             name,
             f"{result.median(name):.0f}",
             f"{result.median(XLA):.0f}",
-            _against(result.median(XLA) / result.median(name), entry.targets.get(XLA)),
+            *(
+                _against(result.median(peer) / result.median(name), entry.targets.get(peer))
+                if peer in result.microseconds
+                else ""
+                for peer in (XLA, FLAX)
+            ),
             " / ".join(f"{result.peak_bytes[each] / 2**20:.0f}" for each in (name, XLA)),
             f"{result.errors[name]:.1%}",
         ]
@@ -77,6 +82,10 @@ def step_rows(result: StepResult) -> str:
 
 def write_steps(results: list[StepResult], setting: str, directory: Path) -> None:
     lines = [setting, "", STEP_HEADER, *map(step_rows, results)]
+    for result in results:
+        for name, kernels in result.profiles.items():
+            lines += ["", f"{result.step.name}, {name}", "", "| us | Kernel |", "|--:|---|"]
+            lines += [f"| {time:.1f} | `{kernel[:90]}` |" for kernel, time in kernels.items()]
     (directory / "steps.md").write_text("\n".join(lines) + "\n")
 
 

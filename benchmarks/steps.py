@@ -1,52 +1,76 @@
-"""Training steps: layers that are raced forward and backward, and their targets."""
+"""Layers that are raced, most of them forward and backward, and their targets."""
 
 import dataclasses
 import functools
 from collections.abc import Callable
+from typing import Any
 
+import flax.linen as nn
 import jax
+import jax.numpy as jnp
 
 import jax_ltgemm as lt
+from benchmarks import models
+from benchmarks.models import HIDDEN, WIDTH
+from jax_ltgemm.linen import quantize_weights
 
 TOKENS = 8192
+XLA, FLAX = "XLA", "Flax's FP8"
+RECIPES = ["fp8_tensor", "fp8_row", "fp8_block"]
 
 Layer = Callable[..., jax.Array]
+Targets = dict[str, float]  # For each peer, the least that its time over ours should be.
 
 
 @dataclasses.dataclass(frozen=True)
 class Entry:
-    """One way in which jax_ltgemm runs a step.
-
-    Attributes:
-        targets: For each peer, the least that its time over ours should be.
-        tolerance: The most that a result or a gradient may differ from XLA's, relative to its norm.
-    """
+    """One way in which jax_ltgemm runs a step. `store` is applied to each weight beforehand."""
 
     layer: Layer
-    targets: dict[str, float]
-    tolerance: float = 0.02
+    targets: Targets
+    store: Callable[[jax.Array], Any] = lambda weight: weight
 
 
 @dataclasses.dataclass(frozen=True)
 class Step:
-    """A layer in bfloat16, as XLA runs it and as we do. `shapes` are those of its arguments."""
+    """A layer in bfloat16, as its peers run it and as we do.
+
+    Attributes:
+        shapes: Those of its arguments.
+        tolerance: The most that a result or a gradient may differ from XLA's, relative to its norm.
+        copies: How many run in one jit, each on its own arguments.
+    """
 
     name: str
     shapes: list[tuple[int, ...]]
     xla: Layer
     ours: dict[str, Entry]
+    flax: Any = None
+    tolerance: float = 0.02
+    trains: bool = True
+    copies: int = 1
 
 
-XLA = "XLA"
+class _FlaxFp8(nn.Module):
+    model: Layer
+
+    @nn.compact
+    def __call__(self, *arguments: jax.Array) -> jax.Array:
+        def dense(x: jax.Array, w: jax.Array) -> jax.Array:
+            return nn.Fp8DirectDotGeneralOp()(x, w, (((1,), (0,)), ((), ())), precision=None)
+
+        return self.model(dense, *arguments)
+
+
+_insist = functools.partial(lt.linear, implementation="cublaslt")
 
 
 def _linear(k: int, n: int) -> Step:
-    ours = functools.partial(lt.linear, implementation="cublaslt")
     return Step(
         f"Linear {k} to {n}, with bias",
         [(TOKENS, k), (k, n), (n,)],
         lambda x, w, bias: x @ w + bias,
-        {"linear": Entry(ours, {XLA: 0.97})},
+        {"linear": Entry(_insist, {XLA: 0.97})},
     )
 
 
@@ -60,4 +84,68 @@ def _mlp(width: int, hidden: int) -> Step:
     )
 
 
-STEPS = [_linear(768, 3072), _linear(4096, 16384), _mlp(768, 3072), _mlp(4096, 16384)]
+def _in_fp8(
+    name: str,
+    model: Layer,
+    weights: list[tuple[int, ...]],
+    targets: dict[str, Targets],
+    tokens: int = TOKENS,
+) -> Step:
+    def entry(recipe: str) -> Entry:
+        dense = functools.partial(_insist, recipe=recipe)
+        return Entry(functools.partial(model, dense), targets.get(recipe, {}))
+
+    return Step(
+        f"FP8 {name}",
+        [(tokens, weights[0][0]), *weights],
+        functools.partial(model, jnp.dot),
+        {recipe: entry(recipe) for recipe in RECIPES},
+        _FlaxFp8(model) if FLAX in targets.get("fp8_tensor", {}) else None,
+        # A product of e5m2 and e4m3 is 6% off, and the errors of products in a row add in squares.
+        tolerance=0.08 * len(weights) ** 0.5,
+    )
+
+
+def _served(tokens: int) -> Step:
+    def entry(recipe: str) -> Entry:
+        def store(w: jax.Array) -> lt.Quantized:
+            return quantize_weights({"kernel": w}, recipe)["kernel"]
+
+        return Entry(functools.partial(_insist, recipe=recipe), {XLA: 1.4}, store)
+
+    name, shapes = f"FP8 serving, {tokens} tokens", [(tokens, WIDTH), (WIDTH, HIDDEN)]
+    ours = {recipe: entry(recipe) for recipe in RECIPES}
+    return Step(name, shapes, jnp.dot, ours, tolerance=0.05, trains=False, copies=16)
+
+
+STEPS = [
+    _linear(768, 3072),
+    _linear(4096, 16384),
+    _mlp(768, 3072),
+    _mlp(4096, 16384),
+    _in_fp8(
+        f"linear {WIDTH} to {HIDDEN}",
+        models.linear,
+        [(WIDTH, HIDDEN)],
+        {"fp8_tensor": {XLA: 1.66, FLAX: 1.05}, "fp8_row": {XLA: 1.5}, "fp8_block": {XLA: 1.35}},
+    ),
+    _in_fp8("SwiGLU MLP", models.swiglu, models.SWIGLU_SHAPES, {"fp8_tensor": {XLA: 1.6}}),
+    _in_fp8(
+        "Llama 3 8B block",
+        models.llama_block,
+        models.BLOCK_SHAPES,
+        {"fp8_tensor": {XLA: 1.44, FLAX: 1.08}},
+    ),
+    _served(16),
+    # Where FP8 stops paying.
+    *(
+        _in_fp8(f"linear {k} to {n}, {tokens} tokens", models.linear, [(k, n)], {}, tokens)
+        for tokens, k, n in [
+            (TOKENS, 768, 3072),
+            (TOKENS, 1024, 4096),
+            (TOKENS, 2048, 2048),
+            (TOKENS, 2048, 8192),
+            (1024, WIDTH, HIDDEN),
+        ]
+    ),
+]

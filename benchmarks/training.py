@@ -1,18 +1,20 @@
-"""Runs one training step's race: checks the gradients, then times them in turns."""
+"""Runs one step's race: checks the results and the gradients, then times them in turns."""
 
 import dataclasses
 import functools
 import math
 import statistics
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
+from benchmarks import kernels
 from benchmarks.contestants import Contestant
 from benchmarks.data import normal
 from benchmarks.races import BF16, F32
-from benchmarks.steps import XLA, Layer, Step
+from benchmarks.steps import FLAX, XLA, Layer, Step
 from benchmarks.timing import take_turns, warm_up
 
 
@@ -22,39 +24,58 @@ class StepResult:
     microseconds: dict[str, list[float]]
     peak_bytes: dict[str, int]  # Arguments, results and temporaries, workspaces among them.
     errors: dict[str, float]
+    profiles: dict[str, dict[str, float]]
 
     def median(self, contestant: str) -> float:
         return statistics.median(self.microseconds[contestant])
 
 
-def run(step: Step, rounds: int, seconds: float) -> StepResult:
-    x, *weights = (normal(shape, BF16, seed) for seed, shape in enumerate(step.shapes))
-    arguments = [x, *(weight / math.sqrt(len(weight)) for weight in weights)]
-    cotangent = normal(jax.eval_shape(step.xla, *arguments).shape, BF16, len(arguments))
-
-    layers = {XLA: step.xla} | {name: entry.layer for name, entry in step.ours.items()}
+def run(step: Step, rounds: int, seconds: float, profile: bool) -> StepResult:
+    inputs = [_make_arguments(step, copy) for copy in range(step.copies)]
+    cotangent = normal(jax.eval_shape(step.xla, *inputs[0]).shape, BF16, 0) if step.trains else None
     contestants, peak_bytes = {}, {}
-    for name, layer in layers.items():
-        both_passes = jax.jit(functools.partial(_forward_and_backward, layer))
-        compiled = both_passes.lower(cotangent, *arguments).compile()
-        start = functools.partial(compiled, cotangent, *arguments)
+
+    def enter(name: str, layer: Layer, inputs: list[list[Any]]) -> Callable[..., Any]:
+        passes = jax.jit(functools.partial(_passes, layer)).lower(cotangent, inputs).compile()
+        start = functools.partial(passes, cotangent, inputs)
         contestants[name] = Contestant(start, jax.block_until_ready)
-        memory = compiled.memory_analysis()
-        peak_bytes[name] = (
-            memory.argument_size_in_bytes + memory.output_size_in_bytes + memory.temp_size_in_bytes
-        )
+        memory = passes.memory_analysis()
+        sizes = memory.argument_size_in_bytes, memory.output_size_in_bytes
+        peak_bytes[name] = (sum(sizes) + memory.temp_size_in_bytes) // step.copies
+        return passes
 
-    want, errors = warm_up(contestants[XLA]), {}
+    enter(XLA, step.xla, inputs)
     for name, entry in step.ours.items():
-        errors[name] = float(_worst_error(warm_up(contestants[name]), want))
-        if not errors[name] <= entry.tolerance:
+        enter(name, entry.layer, [[x, *map(entry.store, weights)] for x, *weights in inputs])
+    if step.flax:
+        # Flax's scales come from earlier steps, and each product's depend on those before it.
+        arguments = [*inputs[0], jax.jit(step.flax.init)(jax.random.key(0), *inputs[0])]
+        passes = enter(FLAX, lambda *args: step.flax.apply(args[-1], *args[:-1]), [arguments])
+        for _ in range(10):
+            arguments[-1] = passes(cotangent, [arguments])[-1][-1]
+
+    want, errors = warm_up(contestants[XLA])[-1], {}
+    for name in contestants.keys() - {XLA}:
+        errors[name] = float(_worst_error(warm_up(contestants[name])[-1][: len(want)], want))
+        if not errors[name] <= step.tolerance:
             raise AssertionError(f"{name} at {step.name} is {errors[name]:.1e} away from XLA")
-    return StepResult(step, take_turns(contestants, rounds, seconds), peak_bytes, errors)
+    microseconds = take_turns(contestants, rounds, seconds, step.copies)
+    profiles = {name: kernels.profile(each) for name, each in contestants.items() if profile}
+    return StepResult(step, microseconds, peak_bytes, errors, profiles)
 
 
-def _forward_and_backward(layer: Layer, cotangent: jax.Array, *arguments: Any) -> list[jax.Array]:
-    out, backward = jax.vjp(layer, *arguments)
-    return [out, *backward(cotangent)]
+def _make_arguments(step: Step, copy: int) -> list[jax.Array]:
+    seeds = enumerate(step.shapes, start=1 + copy * len(step.shapes))
+    x, *weights = (normal(shape, BF16, seed) for seed, shape in seeds)
+    return [x, *(weight / math.sqrt(len(weight)) for weight in weights)]
+
+
+def _passes(layer: Layer, cotangent: jax.Array | None, inputs: list[list[Any]]) -> list[list[Any]]:
+    """For each copy of the arguments, the result and, given a cotangent, the gradients."""
+    if cotangent is None:
+        return [[layer(*arguments)] for arguments in inputs]
+    pairs = (jax.vjp(layer, *arguments) for arguments in inputs)
+    return [[out, *backward(cotangent)] for out, backward in pairs]
 
 
 @jax.jit

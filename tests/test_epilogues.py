@@ -116,7 +116,7 @@ def test_amax_does_not_remember_an_earlier_call(gemm):
 
 @pytest.mark.parametrize("out_dtype", [BF16, E4M3], ids=str)
 def test_amax_shows_a_nan(gemm, out_dtype):
-    arguments = operands(32, 32, 32, E4M3)
+    arguments = operands(144, 160, 32, E4M3)
     arguments["a"][3, 5] = np.nan
     assert np.isnan(gemm(**arguments, out_dtype=out_dtype, return_amax=True)[1])
 

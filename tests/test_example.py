@@ -19,18 +19,22 @@ def on_the_cpu():
         yield
 
 
-def test_both_models_learn_alike(capsys):
-    transformer.main(SMALL)
+@pytest.mark.parametrize(
+    ("recipe", "differences"), [([], (0, 1e-3)), (["--recipe=fp8_row"], (1e-3, 0.05))], ids=str
+)
+def test_both_models_learn_alike(capsys, tmp_path, recipe, differences):
+    transformer.main([*SMALL, *recipe, f"--plot={tmp_path / 'loss.png'}"])
     printed = capsys.readouterr().out
     curves = np.array(re.findall(r"^ *\d+ +([\d.]+) +([\d.]+)$", printed, re.MULTILINE), float)
     assert curves.shape == (11, 2) and (curves[-1] < curves[0] - 0.5).all()
-    assert float(printed.split()[-1]) < 1e-3
+    assert differences[0] <= float(re.findall(r"steps: (\S+)\n", printed)[-1]) < differences[1]
+    assert (tmp_path / "loss.png").read_bytes().startswith(b"\x89PNG")
 
 
 def test_the_added_line_moves_every_layer_and_its_gradients():
     tokens = transformer.make_batches(1, 4, 16)[0]
     model = transformer.Transformer(layers=1, width=32, heads=2, dtype="bfloat16")
-    state = jax.eval_shape(lambda: transformer.make_state(model, tokens, 30))
+    state = jax.eval_shape(transformer.initializer(model, 16, 30), 0)
     assert not lower(transformer.train_step, state, tokens).calls
     text = lower(substitute()(transformer.train_step), state, tokens).text
     # Seven layers and attention's two products, each with two more for its gradients.

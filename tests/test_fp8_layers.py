@@ -191,7 +191,7 @@ def test_linen_warns_of_what_it_cannot_quantise():
 
 class Network(nnx.Module):
     def __init__(self):
-        inits = {name: from_numpy for name in ("kernel_init", "bias_init")}
+        inits = dict.fromkeys(("kernel_init", "bias_init"), from_numpy)
         self.attention = nnx.MultiHeadAttention(2, 32, decode=False, rngs=nnx.Rngs(0), **inits)
         self.batched = make(nnx.LinearGeneral, 32, (2, 16), batch_axis={0: 2})
         self.stack = jax.tree.map(lambda x: jnp.stack([x, -x]), make(nnx.Linear, 32, 32))

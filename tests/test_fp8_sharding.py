@@ -1,4 +1,4 @@
-"""Recipes and `quantize` on meshes of 8 host devices, through the CUDA lowering over the doubles."""
+"""Recipes and `quantize` on 8 host devices, through the CUDA lowering over the doubles."""
 
 import functools
 
