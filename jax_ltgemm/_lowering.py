@@ -28,7 +28,7 @@ def lower_for_cuda(ctx: mlir.LoweringRuleContext, *args: Any, problem: Problem) 
         operands = _reference.apply_a_gelu(operands)
         if partitioned:
             product = Product(_on_one_device, problem.with_operands(operands))
-            return _partitioner.partitioned(product)(*(x.array for x in operands.values()))
+            return _partitioner.partitioned(product, *(x.array for x in operands.values()))
         return _on_one_device(problem, operands)
 
     if partitioned and not obstacle:

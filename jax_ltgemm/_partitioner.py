@@ -8,12 +8,17 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.experimental.custom_partitioning import ArrayMapping, SdyShardingRule, custom_partitioning
+from jax.experimental.custom_partitioning import (
+    ArrayMapping,
+    CompoundFactor,
+    SdyShardingRule,
+    custom_partitioning,
+)
 from jax.experimental.xla_metadata import set_xla_metadata
 from jax.interpreters import mlir
 from jax.sharding import AbstractMesh, Mesh, NamedSharding
 
-from jax_ltgemm._axes import UNIT, Labelled, measure
+from jax_ltgemm._axes import BLOCK, UNIT, Labelled, Sizes, measure
 from jax_ltgemm._meshes import explicit_mesh
 from jax_ltgemm._shards import Cuts, Operation, spec_of
 
@@ -71,27 +76,39 @@ def _devices(ctx: mlir.LoweringRuleContext) -> Sequence[jax.Device]:
     return jax.devices(ctx.module_context.backend)
 
 
-def partitioned(operation: Operation) -> Callable[..., Sequence[jax.Array]]:
-    """The operation as a function of whole arrays, which runs on each device's shards."""
+def partitioned(operation: Operation, *arrays: jax.Array) -> Sequence[jax.Array]:
+    """The operation's results from whole arrays, computed on each device's shards."""
+    sizes = measure(zip(operation.operand_axes, (x.shape for x in arrays), strict=True))
     whole = custom_partitioning(lambda *arrays: operation.whole(*arrays))
     whole.def_partition(
         functools.partial(_partition, operation, jax.enable_x64.value),
         decode_shardings=False,
-        sharding_rule=_sharding_rule(operation),
+        sharding_rule=_sharding_rule(operation, sizes),
     )
     # The operation is otherwise only in a closure, where the compilation cache would not see it.
-    return set_xla_metadata(ltgemm_operation=repr(operation))(whole)
+    with set_xla_metadata(ltgemm_operation=repr(operation)):
+        return whole(*arrays)
 
 
-def _sharding_rule(operation: Operation) -> SdyShardingRule:
+def _sharding_rule(operation: Operation, sizes: Sizes) -> SdyShardingRule:
+    """An axis of whole blocks is their number times 128, so its scales are sharded with it."""
+    labels = "".join([*operation.operand_axes, *operation.result_axes])
+    blocked = {
+        x for x in "mnk" if x.upper() in labels and sizes[x] % BLOCK == 0 and sizes[x] > BLOCK
+    }
     units = itertools.count()
 
-    def factors(axes: str) -> ArrayMapping:
-        return ArrayMapping(*(f"unit{next(units)}" if x == UNIT else f"axis{ord(x)}" for x in axes))
+    def factor(label: str) -> str | CompoundFactor:
+        if label in blocked:
+            return CompoundFactor(f"axis{ord(label.upper())}", f"within_{label}")
+        return f"unit{next(units)}" if label == UNIT else f"axis{ord(label)}"
 
-    return SdyShardingRule(
-        tuple(map(factors, operation.operand_axes)), tuple(map(factors, operation.result_axes))
+    operands, results = (
+        tuple(ArrayMapping(*map(factor, axes)) for axes in arrays)
+        for arrays in (operation.operand_axes, operation.result_axes)
     )
+    within: dict[str, Any] = {f"within_{label}": BLOCK for label in blocked}
+    return SdyShardingRule(operands, results, **within)
 
 
 def _partition(

@@ -13,7 +13,17 @@ from tests.fp8_oracle import assert_near, assert_same_codes, uneven
 from tests.oracle import E4M3, bias_of, dequantize
 from tests.test_recipes import both_passes, each_recipe, problem
 from tests.test_serving import stored
-from tests.test_sharding import AUTO, EXPLICIT, STRATEGIES, both_kinds, flops, launch, mesh_of, put
+from tests.test_sharding import (
+    AUTO,
+    EXPLICIT,
+    STRATEGIES,
+    both_kinds,
+    collectives,
+    flops,
+    launch,
+    mesh_of,
+    put,
+)
 
 __all__ = ["launch"]  # The fixture.
 
@@ -33,6 +43,15 @@ def test_a_sharded_step_has_the_scales_of_the_whole(launch, kind, recipe, strate
     y, dx, dw = fp8_oracle.step(recipe, x, w, g)
     assert_near(got, [y + bias, dx, dw, g.sum((0, 1))])
     assert max(flops(launch)) == 512**3 // ways
+
+
+@both_kinds
+def test_data_parallel_block_scales_stay_on_their_devices(kind):
+    mesh, arrays = mesh_of(kind), problem((1024,), 256, 256)
+    step = jax.jit(both_passes(functools.partial(insist, recipe="fp8_block")))
+    with jax.set_mesh(mesh):
+        compiled = step.lower(*put(mesh, arrays, (P("x"), P("x"), P()))).compile()
+    assert collectives(compiled) == {"all-reduce": 1}
 
 
 @both_kinds

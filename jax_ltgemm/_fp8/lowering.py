@@ -1,6 +1,7 @@
 """Lowers the quantiser: to our kernels or to plain JAX, on one device or on each of many."""
 
 import dataclasses
+import functools
 import itertools
 import math
 from collections.abc import Mapping, Sequence
@@ -109,7 +110,8 @@ def lower(
         # Padding belongs at the end of a whole axis, not of each shard.
         unpadded = tuple(dataclasses.replace(copy, padded=False) for copy in copies)
         operation = dataclasses.replace(operation, copies=unpadded)
-        whole = _partitioner.partitioned(operation) if partitioned else operation.whole
+        in_parts = functools.partial(_partitioner.partitioned, operation)
+        whole = in_parts if partitioned else operation.whole
         if mesh is None:
             results = list(whole(x))
         else:
