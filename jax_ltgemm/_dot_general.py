@@ -13,6 +13,7 @@ from jax.typing import ArrayLike, DTypeLike
 from jax_ltgemm._arguments import check_quantizable, check_steering, describe
 from jax_ltgemm._axes import fresh_labels
 from jax_ltgemm._dtypes import COMPLEX, EIGHT_BIT, F32, I8, I32, OPERAND_TYPES
+from jax_ltgemm._fp8.quantized import Quantized
 from jax_ltgemm._fp8.recipe import RecipeLike, parse_recipe
 from jax_ltgemm._problem import Implementation
 from jax_ltgemm._run import run
@@ -42,6 +43,8 @@ def dot_general(
     activations and `rhs` as the weights.
     """
     check_steering(implementation, tuning)
+    if isinstance(lhs, Quantized) or isinstance(rhs, Quantized):
+        raise TypeError("dot_general takes arrays. Pass a Quantized weight to linear.")
     dimensions = _as_tuples(dimension_numbers)
     lhs, rhs = (x if isinstance(x, jax.Array) else jnp.asarray(x) for x in (lhs, rhs))
     dtype = _lax_result(lhs, rhs, dimensions, preferred_element_type).dtype

@@ -1,6 +1,7 @@
 """What the linen and NNX layers share: their product, and which of them can be taken over."""
 
 import functools
+import math
 import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -60,7 +61,12 @@ def project(
         rows = lax.collapse(rows, inputs.ndim - len(axes))
         return _project_frozen(rows, frozen, bias, features, out_dtype=dtype, **options)
 
-    # Tiles that were laid over other axes than the product's are of no use to it.
+    if frozen:
+        warnings.warn(
+            f"A Quantized kernel of shape {frozen.shape} is widened on each call, because its "
+            "tiles lie along other axes than the layer's. Make it a matrix before quantising.",
+            stacklevel=1,
+        )
     kernel = frozen.dequantize(inputs.dtype) if frozen else jnp.asarray(kernel)
     batch = tuple(range(batch_rank))
     kernel_axes = tuple(range(batch_rank, batch_rank + len(axes)))
@@ -79,6 +85,8 @@ def _project_frozen(
     **options: Any,
 ) -> jax.Array:
     """For `rows[*batch, ..., K]` and `kernel[*batch, K, N]`, whose N flattens the features."""
+    if kernel.shape[-1] != math.prod(features):
+        raise ValueError(f"The kernel has shape {kernel.shape}, but the features are {features}.")
     batch_rank, flat = len(kernel.shape) - 2, out_sharding
     if isinstance(flat, NamedSharding):
         flat = flat.update(spec=PartitionSpec(*flat.spec[batch_rank : rows.ndim]))

@@ -45,18 +45,20 @@ def _ranks(layer: Path, leaves: Mapping[Path, Any]) -> tuple[int, int] | None:
         return tuple(leaves[path].shape) if path in leaves else ()
 
     name, kernel, bias = "".join(layer[-1:]), shape(*layer, "kernel"), shape(*layer, "bias")
-    if len(kernel) < 2 or name.lower().startswith(("conv", "einsum")):
+    is_convolution = len(kernel) > 2 and "conv" in name.lower()
+    if len(kernel) < 2 or is_convolution or name.startswith("Einsum_"):
         return None
     value, out = (shape(*layer[:-1], each, "kernel") for each in ("value", "out"))
     if name in _ATTENTION and len(value) > 2 and value[-2:] == out[-3:-1]:
         return _ATTENTION[name]
-    if len(kernel) == 2 or bias in ((), kernel[:-2] + kernel[-1:]):
+    general = name.startswith("DenseGeneral_")
+    if len(kernel) == 2 or bias == kernel[:-2] + kernel[-1:] or not (bias or general):
         return 1, 1
-    if name.startswith("DenseGeneral") and bias == kernel[-len(bias) :]:
+    if general and bias == kernel[-len(bias) :]:
         return len(kernel) - len(bias), len(bias)
     warnings.warn(
-        f"quantize_weights skips the kernel at {layer}: its shape {kernel} and its bias's {bias} "
-        "do not show which axes it contracts. Leave it out with `where`.",
+        f"quantize_weights skips the kernel at {layer}: its shape {kernel} does not show which "
+        "axes it contracts. Reshape it to a matrix first, or leave it out with `where`.",
         stacklevel=4,
     )
     return None

@@ -99,7 +99,7 @@ def quantize_weights(
         params: The `"params"` collection, or all the variables.
         recipe: The one that the model will run with. It may also run with none.
         where: `where(path, kernel)` picks kernels, `path` being the layer's, as for `substitute`.
-            `None` picks all but those of layers whose names start with `conv` or `einsum`.
+            `None` picks all. Those of layers that are named as convolutions or einsums stay wide.
 
     Warns:
         UserWarning: If no kernel is picked, and for each whose axes cannot be told apart.
@@ -129,7 +129,8 @@ def _modules_around_picks(where: _flax.Where | None) -> set[str]:
 
 
 # Subclasses and lifted layers have a `__call__` of their own, which must run and may lead to these.
-_METHODS = [inspect.unwrap(layer.__call__) for layer in (nn.Dense, nn.DenseGeneral, Dense)]
+_STOCK = [inspect.unwrap(layer.__call__) for layer in (nn.Dense, nn.DenseGeneral)]
+_METHODS = [*_STOCK, inspect.unwrap(Dense.__call__)]
 
 
 def _intercept(proceed: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:
@@ -139,7 +140,18 @@ def _intercept(proceed: Callable[..., Any], args: Any, kwargs: Any, context: Any
         block.picked = True
         # Returning a result here would bypass later interceptors. They all end in this partial.
         context.orig_method.__setstate__((_apply, (module, block.recipe), None, None))
+    elif context.orig_method.func in _STOCK or not isinstance(module, nn.Dense | nn.DenseGeneral):
+        _refuse_quantized_kernel(module)
     return proceed(*args, **kwargs)
+
+
+def _refuse_quantized_kernel(module: nn.Module) -> None:
+    stock = type(module).__module__.startswith("flax.") and module.scope is not None
+    if stock and isinstance(module.get_variable("params", "kernel"), Quantized):
+        raise TypeError(
+            f"The {type(module).__name__} at {module.path} has a Quantized kernel, but substitute "
+            "does not take it over. Leave it out of quantize_weights with `where`."
+        )
 
 
 def _apply(layer: nn.Dense | nn.DenseGeneral, recipe: RecipeLike, inputs: Any) -> jax.Array:

@@ -21,6 +21,8 @@ from tests import double, quantizer_double
 
 jax.config.update("jax_num_cpu_devices", 8)
 jax.config.update("jax_numpy_rank_promotion", "raise")
+# Compiling takes most of the tests' time. On a GPU, XLA runs as it does for users.
+jax.config.update("jax_disable_most_optimizations", "cuda" not in backends())
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")

@@ -1,6 +1,7 @@
 """Recipes on the Flax and Equinox layers, and models whose weights are stored in 8 bits."""
 
 import functools
+from contextlib import nullcontext
 
 import equinox as eqx
 import flax.linen as nn
@@ -166,10 +167,27 @@ def test_linen_kernels_serve_without_a_recipe_and_survive_serialisation():
 
 def test_a_kernel_that_was_tiled_along_other_axes_stays_right():
     layer, w = nn.DenseGeneral((4, 8), use_bias=False), uneven((32, 4, 8))
-    served = lt_linen.quantize_weights({"kernel": w}, "fp8_row")
-    with lt_linen.substitute():
-        got = layer.apply({"params": served}, X)
-    assert_near([got], [np.tensordot(X, served["kernel"].dequantize(), 1)])
+    for kernel, notice in (
+        (w, pytest.warns(match="Reshape it")),
+        (w.reshape(32, 32), nullcontext()),
+    ):
+        served = lt_linen.quantize_weights({"kernel": kernel}, "fp8_row")
+        with lt_linen.substitute(), notice:
+            got = layer.apply({"params": served}, X)
+        assert_near([got], [np.tensordot(X, served["kernel"].dequantize().reshape(w.shape), 1)])
+
+
+@pytest.mark.parametrize(
+    ("layer", "kernel", "error", "message"),
+    [
+        (nn.Conv(8, 3, use_bias=False), (3, 32, 8), TypeError, "Conv at .* `where`"),
+        (nn.Dense(8, use_bias=False), (32, 16), ValueError, r"\(32, 16\).*features are \(8,\)"),
+    ],
+)
+def test_a_quantized_kernel_that_a_layer_cannot_read(layer, kernel, error, message):
+    served = lt_linen.quantize_weights({"kernel": normal(kernel)}, "fp8_row")
+    with pytest.raises(error, match=message), lt_linen.substitute():
+        layer.apply({"params": served}, X)
 
 
 def test_linen_ties_stay_tied():

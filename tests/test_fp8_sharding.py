@@ -87,11 +87,14 @@ def test_under_shard_map_each_shard_has_its_own_scales(recipe):
 
 
 @both_kinds
-@pytest.mark.parametrize("recipe", ["fp8_block", None])
+@pytest.mark.parametrize("recipe", ["fp8_block", "fp8_row", None])
 @pytest.mark.parametrize("w_spec", [P("x"), P("y", "x")], ids=str)
 def test_a_checkpoint_that_is_sharded_more_finely_than_its_blocks(kind, recipe, w_spec):
     mesh, (g, x, w) = mesh_of(kind), problem((8,), 256, 256)
-    frozen, typed = stored(w, "fp8_block"), {"out_sharding": P()} if kind == EXPLICIT else {}
+    frozen, typed = (
+        stored(w, recipe or "fp8_block"),
+        {"out_sharding": P()} if kind == EXPLICIT else {},
+    )
 
     def step(g, x, data, scale):
         weight = lt.Quantized(data, scale, True)
@@ -99,12 +102,10 @@ def test_a_checkpoint_that_is_sharded_more_finely_than_its_blocks(kind, recipe, 
 
     with jax.set_mesh(mesh):
         got = jax.jit(step)(*put(mesh, (g, x, *frozen[:2]), (P(), P(), w_spec, P())))
-    if recipe:
-        x, g = (
-            fp8_oracle.rounded(x, recipe, "activation"),
-            fp8_oracle.rounded(g, recipe, "gradient"),
-        )
-    assert_near(got, [x @ dequantize(*frozen), g @ dequantize(*frozen).T])
+    alone = jax.jit(
+        both_passes(lambda x: lt.linear(x, frozen, recipe=recipe, implementation="xla"))
+    )
+    assert_near(got, alone(g, x))
 
 
 @both_kinds

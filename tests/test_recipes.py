@@ -204,6 +204,19 @@ def test_empty_layers(linear, recipe, shape):
         np.testing.assert_array_equal(each, want, strict=True)
 
 
+@each_recipe
+@pytest.mark.parametrize("platform", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_a_step_exports_with_any_number_of_rows(recipe, platform):
+    (rows,), (g, x, w) = jax.export.symbolic_shape("rows"), problem((150,), 48, 40)
+    step = jax.jit(both_passes(functools.partial(lt.linear, recipe=recipe)))
+    names = "ltgemm_matmul_v1", "ltgemm_quantize_v1"
+    checks = [jax.export.DisabledSafetyCheck.custom_call(name) for name in names]
+    export = jax.export.export(step, platforms=["cpu", "cuda"], disabled_checks=checks)
+    exported = export(spec((rows, 40), F32), spec((rows, 48), F32), w)
+    with jax.default_device(jax.devices(platform)[0]):
+        assert_near(exported.call(g, x, w), fp8_oracle.step(recipe, x, w, g))
+
+
 def test_a_wide_weight_gradient(linear):
     g, x, w = problem((136,), 48, 40)
     recipe = dataclasses.replace(lt.Recipe.named("fp8_row"), wide_weight_gradient=True)

@@ -56,6 +56,23 @@ def test_scales_of_any_floating_type(linear, dtype):
     assert_near([linear(x, frozen, recipe="fp8_block")], [want])
 
 
+@each_recipe
+@pytest.mark.parametrize("power", [0, -90])
+def test_a_small_weight_with_a_column_of_zeros_keeps_its_gradient(linear, recipe, power):
+    g, x, w = problem((24,), 48, 40)
+    g, w[:, 7] = g * F32.type(2.0**-16), 0
+    frozen = stored(w * F32.type(2.0 ** (power - 10)), recipe)
+    _, dx = run(lambda x: linear(x, frozen, recipe=recipe), g * 1024, x)
+    assert_near([dx], [wide(g * 1024) @ dequantize(*frozen).T], tolerance=0.07)
+
+
+def test_a_served_layer_can_be_exported_and_serialised():
+    x, frozen = uneven((4, 48)), stored(uneven((48, 40)), "fp8_row")
+    layer = jax.jit(functools.partial(lt.linear, recipe="fp8_row", implementation="xla"))
+    loaded = jax.export.deserialize(jax.export.export(layer)(x, frozen).serialize())
+    np.testing.assert_array_equal(loaded.call(x, frozen), layer(x, frozen))
+
+
 def test_lora_trains_beside_a_frozen_mlp(linear):
     g, x, w = problem((24,), 48, 48)
     frozen, down, up = stored(w / 8, "fp8_row"), uneven((48, 4)) / 8, uneven((4, 48))

@@ -60,7 +60,8 @@ def _copies(
         return dict.fromkeys(depths, Scaled.from_operands(operands, "b"))
     # A frozen weight has no padding to match, and on a mesh padding would move data.
     pads = not frozen and not _meshes.may_be_sharded(operands)
-    padded = [depth for depth in depths if pads and is_long(operand.length(depth))]
+    lengths = {depth: operand.length(depth) for depth in depths if pads}
+    padded = [depth for depth, size in lengths.items() if isinstance(size, int) and is_long(size)]
     options = {"padded": padded, "implementation": problem.implementation}
     return quantize_along(operand, depths, recipe, _ROLES[name], **options)  # type: ignore[arg-type]
 

@@ -103,6 +103,9 @@ def lower(
     mesh = _meshes.explicit_mesh(ctx.avals_in)
 
     def function(x: jax.Array) -> Sequence[jax.Array]:
+        if not cuda:
+            # XLA's CPU back end would take minutes to fold the maximum of a constant cotangent.
+            x = jax.lax.optimization_barrier(x)
         operation = Quantizing(input_labels(x.ndim), copies, use_kernels)
         if not partitioned and mesh is None:
             return operation.on_shards({}, x)

@@ -58,6 +58,12 @@ jax.tree_util.register_pytree_with_keys(
     lambda q: ([(GetAttrKey("data"), q.data), (GetAttrKey("scale"), q.scale)], q.transposed),
     lambda transposed, leaves: Quantized(*leaves, transposed=transposed),  # type: ignore[misc]
 )
+jax.export.register_pytree_node_serialization(
+    Quantized,
+    serialized_name="jax_ltgemm.Quantized",
+    serialize_auxdata=lambda transposed: bytes([transposed]),
+    deserialize_auxdata=lambda stored: bool(stored[0]),
+)
 
 
 def quantize(

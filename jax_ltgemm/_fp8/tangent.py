@@ -19,7 +19,7 @@ from jax.interpreters import ad, batching, mlir, xla
 
 from jax_ltgemm import _derivatives, _meshes, _primitive
 from jax_ltgemm._axes import BLOCK, Labelled, Size, ceil_div, measure
-from jax_ltgemm._dtypes import BF16, widen
+from jax_ltgemm._dtypes import BF16, F32, widen
 from jax_ltgemm._fp8.primitive import refuse_derivative
 from jax_ltgemm._fp8.recipe import Recipe
 from jax_ltgemm._fp8.scaled import Scaled, is_long, multiply, quantize_along
@@ -119,9 +119,26 @@ def _prepare(g: Labelled, other: Scaled, target: Labelled, depth: str) -> tuple[
         g = Labelled(total, "".join(label for label in g.axes if label not in alone))
     if other.scale and depth in other.scale.axes:
         # A frozen weight's scale for each column lies along the axis that is now contracted.
+        largest, relative = _split_scale(other.data, other.scale)
         dtype = BF16 if g.array.dtype == BF16 else widen(g.array.dtype)
-        return Scaled(g, other.scale).widen(dtype), Scaled(other.data)
+        return Scaled(g, relative).widen(dtype), Scaled(other.data, largest)
     return g, other
+
+
+def _split_scale(weight: Labelled, scale: Labelled) -> tuple[Labelled, Labelled]:
+    """The largest of the columns' scales, and each over that, so that no cotangent underflows.
+
+    A column of zeros may have any scale, which must not drown the others.
+    """
+    sizes = measure([(weight.axes, weight.array.shape)])
+    axes = "".join(x for x in dict.fromkeys(weight.labels + scale.labels) if x not in "kn") + "n"
+    used = Labelled(
+        jnp.any(weight.array != 0, weight.axes.index("k")), weight.axes.replace("k", "")
+    )
+    scales = _meshes.shard_like(scale, weight).spread(axes, sizes).astype(F32)
+    scales = jnp.where(used.spread(axes, sizes), scales, 0)
+    largest = jnp.abs(scales).max(-1, initial=float(jnp.finfo(F32).tiny))
+    return Labelled(largest, axes[:-1]), Labelled(scales / largest[..., None], axes)
 
 
 def _contract(
