@@ -36,7 +36,8 @@ def saturating_cast(y: jax.Array, dtype: np.dtype) -> jax.Array:
     """Rounds to nearest even. FP8 and integer types saturate; NaN stays in FP8 and is 0 in ints."""
     if dtype in FP8:
         largest = float(jnp.finfo(dtype).max)
-        y = jnp.clip(y, -largest, largest)
-    elif dtype in (I8, I32) and y.dtype != dtype:
+        # On a GPU, XLA would cancel this cast against a later one back, and lose the rounding.
+        return jax.lax.optimization_barrier(jnp.clip(y, -largest, largest).astype(dtype))
+    if dtype in (I8, I32) and y.dtype != dtype:
         y = jnp.round(y)  # XLA's own conversion then saturates.
     return y.astype(dtype)
