@@ -168,7 +168,7 @@ def test_linen_kernels_serve_without_a_recipe_and_survive_serialisation():
 def test_a_kernel_that_was_tiled_along_other_axes_stays_right():
     layer, w = nn.DenseGeneral((4, 8), use_bias=False), uneven((32, 4, 8))
     for kernel, notice in (
-        (w, pytest.warns(match="Reshape it")),
+        (w, pytest.warns(match="Make it a matrix")),
         (w.reshape(32, 32), nullcontext()),
     ):
         served = lt_linen.quantize_weights({"kernel": kernel}, "fp8_row")
