@@ -45,7 +45,7 @@ class Linear(nnx.Linear):
         self.activation, self.recipe = activation, parse_recipe(recipe)
 
     def __call__(self, inputs: Any, out_sharding: Any = None) -> jax.Array:
-        return _apply(self, inputs, out_sharding=out_sharding, activation=self.activation)
+        return _apply(self, inputs, out_sharding, self.recipe, activation=self.activation)
 
 
 def convert(model: _Model, recipe: RecipeLike = None, where: _flax.Where | None = None) -> _Model:
@@ -112,26 +112,27 @@ def _convert(
         if cls is nnx.Linear:
             layer.activation = None
         if recipe or _converted(cls) is not cls:
-            layer.recipe = recipe
+            name = "recipe" if issubclass(_converted(cls), Linear) else "_ltgemm_recipe"
+            setattr(layer, name, recipe)
         object.__setattr__(layer, "__class__", _converted(cls))
     return model, layers
 
 
 class _LinearBase(nnx.Linear):
-    """Unlike `Linear`, it leaves the name `activation` to the subclass that it is put under."""
+    """Unlike `Linear`, it leaves the names `activation` and `recipe` to the subclass above it."""
 
-    recipe: Recipe | None
+    _ltgemm_recipe: Recipe | None
 
     def __call__(self, inputs: Any, out_sharding: Any = None) -> jax.Array:
-        return _apply(self, inputs, out_sharding=out_sharding)
+        return _apply(self, inputs, out_sharding, self._ltgemm_recipe)
 
 
 class _LinearGeneral(nnx.LinearGeneral):
-    recipe: Recipe | None
+    _ltgemm_recipe: Recipe | None
 
     def __call__(self, inputs: Any, out_sharding: Any = None) -> jax.Array:
         axes = {"axis": self.axis, "batch_rank": len(self.batch_axis)}
-        return _apply(self, inputs, out_sharding=out_sharding, **axes)
+        return _apply(self, inputs, out_sharding, self._ltgemm_recipe, **axes)
 
 
 @functools.cache
@@ -163,14 +164,21 @@ def _read(kernel: nnx.Variable[Any]) -> jax.Array | Quantized:
     return value if isinstance(value, Quantized) else kernel[...]
 
 
-def _apply(layer: Linear | _LinearBase | _LinearGeneral, inputs: Any, **options: Any) -> jax.Array:
+def _apply(
+    layer: nnx.Linear | nnx.LinearGeneral,
+    inputs: Any,
+    out_sharding: Any,
+    recipe: Recipe | None,
+    **options: Any,
+) -> jax.Array:
     return _flax.project(
         inputs,
         _read(layer.kernel),
         None if layer.bias is None else layer.bias[...],
         promote=lambda *arrays: layer.promote_dtype(arrays, dtype=layer.dtype),
         features=_flax.as_tuple(layer.out_features),
-        recipe=layer.recipe,
+        out_sharding=out_sharding,
+        recipe=recipe,
         product_dtype=layer.preferred_element_type,
         precision=layer.precision,
         **options,

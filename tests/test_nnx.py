@@ -96,6 +96,18 @@ def test_convert_keeps_state_values_and_gradients(way, name):
         assert_same(jax.jit(with_gradients(ours))(state, X), expected)
 
 
+@pytest.mark.parametrize("recipe", [None, "fp8_row"])
+@pytest.mark.parametrize("base", [nnx.Linear, nnx.LinearGeneral])
+def test_a_subclass_keeps_an_attribute_called_recipe(base, recipe):
+    class Scaling(base):
+        def __call__(self, x):
+            return self.recipe * super().__call__(x)
+
+    layer = make(Scaling, 16, 16)
+    layer.recipe = 2
+    assert_same(convert(layer, recipe)(X), 2 * convert(make(base, 16, 16), recipe)(X))
+
+
 def test_a_converted_subclass_can_be_pickled():
     model = convert(make(Gated, 16, 8))
     copy = pickle.loads(pickle.dumps(model))
