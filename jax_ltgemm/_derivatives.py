@@ -1,4 +1,4 @@
-"""The primitive's JVP and transpose. Each takes `bind`, with which it makes further products.
+"""The primitive's JVP and transpose. They take `bind`, with which they make further products.
 
 A bare product is bilinear, and transposing it only moves labels. For everything around it, JAX
 differentiates the plain definition.
@@ -103,19 +103,23 @@ def through_gelu(z: jax.Array, tangent: jax.Array) -> jax.Array:
 
 
 def transpose(
-    bind: Evaluate, cotangents: Sequence[Any], *arguments: Any, problem: Problem
+    rule: Callable[..., dict[str, jax.Array]],
+    cotangents: Sequence[Any],
+    *arguments: Any,
+    problem: Problem,
 ) -> list[Any]:
+    """JAX's transpose rule, from one that is called as `gradients` is after `bind`."""
     cotangent, operands = cotangents[0], problem.label(arguments)
     if isinstance(cotangent, ad.Zero):
         return [None] * len(arguments)
     linear = {name: x.array.aval for name, x in operands.items() if ad.is_undefined_primal(x.array)}
     known = [None if ad.is_undefined_primal(x) else x for x in arguments]
-    gradients = _transpose(bind, problem, tuple(linear.items()), cotangent, known)
-    return [gradients.get(name) for name in operands]
+    found = rule(problem, tuple(linear.items()), cotangent, known)
+    return [found.get(name) for name in operands]
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2), inline=True)
-def _transpose(
+def gradients(
     bind: Evaluate,
     problem: Problem,
     linear: tuple[tuple[str, Any], ...],

@@ -133,7 +133,9 @@ gemm_p.def_impl(functools.partial(xla.apply_primitive, gemm_p))
 gemm_p.def_abstract_eval(lambda *avals, problem: result_types(avals, problem, {}))
 batching.primitive_batchers[gemm_p] = functools.partial(batch, bind)
 ad.primitive_jvps[gemm_p] = functools.partial(_derivatives.jvp, bind)
-ad.primitive_transposes[gemm_p] = functools.partial(_derivatives.transpose, bind)
+ad.primitive_transposes[gemm_p] = functools.partial(
+    _derivatives.transpose, functools.partial(_derivatives.gradients, bind)
+)
 partial_eval.dce_rules[gemm_p] = _gemm_dce
 partial_eval.partial_eval_jaxpr_custom_rules[gemm_p] = _gemm_checkpoint
 mlir.register_lowering(gemm_p, _lowering.lower_elsewhere)

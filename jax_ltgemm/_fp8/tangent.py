@@ -69,19 +69,14 @@ def _tangent(
 def _tangent_transpose(
     cotangents: Sequence[Any], *arguments: Any, problem: Problem, recipe: Recipe, lengths: Lengths
 ) -> list[Any]:
-    if isinstance(cotangents[0], ad.Zero):
-        return [None] * len(arguments)
-    operands = problem.label(arguments)
-    linear = {name: x.array.aval for name, x in operands.items() if ad.is_undefined_primal(x.array)}
-    known = [None if ad.is_undefined_primal(x) else x for x in arguments]
-    gradients = _gradients(problem, recipe, tuple(linear.items()), cotangents[0], known)
-    return [gradients.get(name) for name in operands]
+    rule = functools.partial(_gradients, recipe)
+    return _derivatives.transpose(rule, cotangents, *arguments, problem=problem)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2), inline=True)
 def _gradients(
-    problem: Problem,
     recipe: Recipe,
+    problem: Problem,
     linear: tuple[tuple[str, Any], ...],
     cotangent: jax.Array,
     known: Sequence[Any],
