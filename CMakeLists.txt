@@ -4,7 +4,10 @@ project(jax_ltgemm LANGUAGES CXX)
 set(CMAKE_CXX_STANDARD 17)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
 
-find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+# scikit-build-core names Development.SABIModule here when it builds an abi3 wheel, which needs
+# Python 3.12 or later. Without that component, nanobind ignores STABLE_ABI.
+find_package(Python 3.11 REQUIRED
+  COMPONENTS Interpreter Development.Module ${SKBUILD_SABI_COMPONENT})
 find_package(nanobind CONFIG REQUIRED)
 
 # Headers come from wheels on the build's Python path, or else from a CUDA toolkit.
@@ -33,7 +36,7 @@ file(STRINGS "${INCLUDE_cublasLt_h}/cublasLt.h" shapes REGEX "${shape}")
 list(TRANSFORM shapes REPLACE "${shape}" "{\"\\1\", \"\\2\", \\3},\n")
 file(WRITE "${PROJECT_BINARY_DIR}/shapes.inc" ${shapes})
 
-nanobind_add_module(_extension NOMINSIZE NB_SUPPRESS_WARNINGS
+nanobind_add_module(_extension STABLE_ABI NOMINSIZE NB_SUPPRESS_WARNINGS
   cuda/algorithms.cc
   cuda/autotune.cc
   cuda/call.cc
