@@ -162,7 +162,9 @@ __device__ Activated Activate(float z) {
   asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(-1.4426950409f * u));
   asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(sigmoid) : "f"(1 + power));
   const float value = z * sigmoid;
-  return {value, sigmoid + value * (1 - sigmoid) * du};
+  // Beyond 128 the sigmoid is exactly 0 or 1, and so is the derivative. The formula would multiply
+  // 0 by infinity once z or z * z is infinite. A NaN fails the comparison and stays NaN.
+  return {value, fabsf(z) > 128 ? sigmoid : sigmoid + value * (1 - sigmoid) * du};
 }
 
 // The elements of each output.
