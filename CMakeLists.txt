@@ -44,6 +44,7 @@ nanobind_add_module(_extension STABLE_ABI NOMINSIZE NB_SUPPRESS_WARNINGS
   cuda/configuration.cc
   cuda/handler.cc
   cuda/kernels.cc
+  cuda/known_faults.cc
   cuda/libraries.cc
   cuda/matmul.cc
   cuda/module.cc

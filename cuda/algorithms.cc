@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "known_faults.h"
+
 namespace ltgemm {
 namespace {
 
@@ -25,22 +27,24 @@ bool HasUnsafeClusters(const Algorithm& algorithm) {
   const bool small = shape == CUBLASLT_CLUSTER_SHAPE_1x1x1 ||
                      shape == CUBLASLT_CLUSTER_SHAPE_2x1x1 || shape == CUBLASLT_CLUSTER_SHAPE_1x2x1;
   return GetAttribute(algorithm, CUBLASLT_ALGO_CONFIG_ID) == kHopperAlgorithm && !small &&
-         MayBeUnderMps();
+         HasFault("mps_clusters") && MayBeUnderMps();
 }
 
 // The ReLU in these kernels turns NaN into 0. The kernel that sums a split K keeps it.
 bool LosesNan(int32_t id, const Problem& problem) {
   const bool relu = problem.settings.epilogue & CUBLASLT_EPILOGUE_RELU;
-  return relu && (id == 20 || id == 21 || id == 23 || id == 24);
+  return relu && (id == 20 || id == 21 || id == 23 || id == 24) && HasFault("relu_nan");
 }
 
 // How many ways, as near to `wanted` as possible, this algorithm can split K and be right.
 int32_t SafeSplits(int32_t id, int32_t wanted, const Problem& problem) {
   if (LosesNan(id, problem)) return std::max(wanted, 2);
   // FP8 kernels that split K can leave amax at 0.
-  if (wanted > 1 && problem.Has(kAmax)) return 1;
+  if (wanted > 1 && problem.Has(kAmax) && HasFault("split_amax")) return 1;
   // cuBLAS 12.6.3 to 13.8.0 can sum wrongly when this algorithm splits K unevenly.
-  while (id == kHopperAlgorithm && wanted > 1 && problem.k % wanted != 0) --wanted;
+  if (id == kHopperAlgorithm && wanted > 1 && HasFault("uneven_split")) {
+    while (problem.k % wanted != 0) --wanted;
+  }
   return wanted;
 }
 

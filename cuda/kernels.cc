@@ -22,9 +22,9 @@ Cache& cache = *new Cache;
 
 struct Program {
   nvrtcProgram handle;
-  Program() {
-    Check(Rtc().nvrtcCreateProgram(&handle, kSource, "quantize.cu", 0, nullptr, nullptr),
-          "reading the quantiser's source");
+  Program(const char* text, const std::string& file) {
+    Check(Rtc().nvrtcCreateProgram(&handle, text, file.c_str(), 0, nullptr, nullptr),
+          "reading a kernel's source");
   }
   Program(const Program&) = delete;
   ~Program() { Rtc().nvrtcDestroyProgram(&handle); }
@@ -39,20 +39,45 @@ struct Program {
   }
 };
 
-}  // namespace
-
-std::string Compile(const Macros& macros, int capability) {
-  std::vector<std::string> options = {"--std=c++17", "-arch=sm_" + std::to_string(capability)};
+std::string RunNvrtc(const char* text, const std::string& file, const Macros& macros,
+                     const std::string& architecture) {
+  std::vector<std::string> options = {"--std=c++17", "-arch=" + architecture};
   for (const std::string& macro : macros) options.push_back("-D" + macro);
   std::vector<const char*> pointers;
   for (const std::string& option : options) pointers.push_back(option.c_str());
 
-  const Program program;
+  const Program program(text, file);
   const nvrtcResult status =
       Rtc().nvrtcCompileProgram(program.handle, pointers.size(), pointers.data());
-  const std::string log = program.Read(Rtc().nvrtcGetProgramLogSize, Rtc().nvrtcGetProgramLog);
-  Check(status, ("compiling the quantiser: " + log).c_str());
+  const std::string log =
+      program.Read(Rtc().nvrtcGetProgramLogSize, Rtc().nvrtcGetProgramLog).c_str();
+  int major, minor;
+  Check(Rtc().nvrtcVersion(&major, &minor), "asking for NVRTC's version");
+  const std::string nvrtc = "NVRTC " + std::to_string(major) + "." + std::to_string(minor);
+  if (status == NVRTC_ERROR_INVALID_OPTION && log.find("-arch") != std::string::npos) {
+    throw Failure(nvrtc + " does not know the architecture " + architecture);
+  }
+  if (status == NVRTC_ERROR_BUILTIN_OPERATION_FAILURE) {
+    throw Failure(nvrtc + " cannot load its builtins library: " + log);
+  }
+  Check(status, ("compiling " + file + ": " + log).c_str());
   return program.Read(Rtc().nvrtcGetCUBINSize, Rtc().nvrtcGetCUBIN);
+}
+
+}  // namespace
+
+std::string Compile(const std::string& file, const Macros& macros,
+                    const std::string& architecture) {
+  if (file != "quantize.cu") throw Failure("unknown kernel source '" + file + "'");
+  return RunNvrtc(kSource, file, macros, architecture);
+}
+
+std::string CheckCompiler(const std::string& architecture) try {
+  RunNvrtc("__global__ void check(int* out) { *out = 1; }", "check.cu", {}, architecture);
+  return "";
+} catch (const std::exception& error) {
+  const std::string reason = error.what();
+  return reason.substr(0, reason.find('\n'));
 }
 
 CUfunction FindKernel(const std::string& name, const Macros& macros) {
@@ -60,10 +85,9 @@ CUfunction FindKernel(const std::string& name, const Macros& macros) {
   std::unique_lock lock(cache.mutex);
   if (auto found = cache.kernels.find(key); found != cache.kernels.end()) return found->second;
 
-  const int capability = 10 * DeviceAttribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR) +
-                         DeviceAttribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR);
+  const int capability = ComputeCapability();
   std::string& image = cache.images[{capability, macros}];
-  if (image.empty()) image = Compile(macros, capability);
+  if (image.empty()) image = Compile("quantize.cu", macros, "sm_" + std::to_string(capability));
   // Loading can wait for a collective, which may need a thread that wants this lock.
   lock.unlock();
 

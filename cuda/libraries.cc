@@ -46,9 +46,11 @@ const CublasLt& Lt() {
   return *library;
 }
 
-const Nvrtc& Rtc() {
+const Nvrtc& Rtc() try {
   static const Nvrtc* library = OpenNvrtc();
   return *library;
+} catch (const Failure& failure) {
+  throw Failure(std::string("NVRTC cannot be loaded: ") + failure.what());
 }
 
 const Driver& Cuda() {
@@ -83,6 +85,11 @@ int DeviceAttribute(CUdevice_attribute attribute) {
   int value;
   Check(Cuda().cuDeviceGetAttribute(&value, attribute, CurrentDevice()), "querying the device");
   return value;
+}
+
+int ComputeCapability() {
+  return 10 * DeviceAttribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR) +
+         DeviceAttribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR);
 }
 
 bool IsCapturing(CUstream stream) {

@@ -122,6 +122,8 @@ void Check(nvrtcResult status, const char* action);
 
 CUdevice CurrentDevice();
 int DeviceAttribute(CUdevice_attribute attribute);
+// Of the current device, as major * 10 + minor.
+int ComputeCapability();
 
 bool IsCapturing(CUstream stream);
 // A stream of the current device that waits for no other.

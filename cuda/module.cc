@@ -9,6 +9,7 @@
 #include "choices.h"
 #include "handler.h"
 #include "kernels.h"
+#include "known_faults.h"
 #include "profile.h"
 #include "python_values.h"
 
@@ -69,6 +70,23 @@ nb::list Choices() {
   return list;
 }
 
+nb::dict Handlers() {
+  nb::dict capsules;
+  capsules["ltgemm_matmul_v1"] = nb::capsule(reinterpret_cast<void*>(LtgemmMatmul));
+  capsules["ltgemm_quantize_v1"] = nb::capsule(reinterpret_cast<void*>(LtgemmQuantize));
+  return capsules;
+}
+
+nb::bytes CompileKernel(const std::string& file, const Macros& macros,
+                        const std::string& architecture) {
+  std::string cubin;
+  {
+    const nb::gil_scoped_release unlocked;
+    cubin = Compile(file, macros, architecture);
+  }
+  return nb::bytes(cubin.data(), cubin.size());
+}
+
 }  // namespace
 
 NB_MODULE(_extension, module) {
@@ -81,9 +99,13 @@ NB_MODULE(_extension, module) {
   module.def("quantize_handler",
              [] { return nb::capsule(reinterpret_cast<void*>(LtgemmQuantize)); });
   module.def("compile_quantizer", [](const Macros& macros, int capability) {
-    const std::string image = Compile(macros, capability);
+    const std::string image = Compile("quantize.cu", macros, "sm_" + std::to_string(capability));
     return nb::bytes(image.data(), image.size());
   });
+  module.def("handlers", &Handlers);
+  module.def("compile_kernel", &CompileKernel);
+  module.def("check_compiler", &CheckCompiler, nb::call_guard<nb::gil_scoped_release>());
+  module.def("set_known_faults", &SetKnownFaults);
   module.def("select_cuda", &SelectCuda);
   module.def("cublas_version", [] { return Lt().cublasLtGetVersion(); });
   module.def("model", &ModelOf);

@@ -4,6 +4,7 @@
 #include <map>
 
 #include "choices.h"
+#include "known_faults.h"
 
 namespace ltgemm {
 namespace {
@@ -44,6 +45,17 @@ class Cache {
 // Never destroyed: XLA's threads may outlive static destructors.
 Cache& cache = *new Cache;
 
+// Lowering avoids these faults, but an exported call was lowered for another GPU or library.
+void RefuseKnownFaults(const Problem& problem) {
+  if (problem.settings.compute == CUBLAS_COMPUTE_32I) RefuseIfFaulty("int8");
+  if (problem.Has(kAlpha)) RefuseIfFaulty("device_scalars");
+  for (Slot slot : {kX, kW, kC, kAux}) {
+    if (problem.batch > 1 && problem.Has(slot) && problem.operands[slot].batch_stride == 0) {
+      RefuseIfFaulty("shared_batch");
+    }
+  }
+}
+
 }  // namespace
 
 void Plan::Launch(const Pointers& pointers, const HostScalars& host_scalars, CUstream stream) {
@@ -58,6 +70,7 @@ std::shared_ptr<Plan> FindPlan(const Problem& problem, const Call& call, const P
   const Key key{CurrentDevice(), problem};
   if (auto plan = cache.Find(key)) return plan;
 
+  RefuseKnownFaults(problem);
   const RelaxedCapture relaxed;
   Matmul matmul(problem, pointers);
   const Algorithm algorithm = Choose(matmul, call, pointers, stream);

@@ -1,3 +1,4 @@
+from collections.abc import Sequence
 from typing import Any, Literal, TypeAlias
 
 # By the buffer's name: its type, its shape, and its address or 0.
@@ -7,6 +8,8 @@ _Model: TypeAlias = tuple[str, int]
 # As in the entries of a tuning file.
 _Problem: TypeAlias = dict[str, Any]
 _Algorithm: TypeAlias = dict[str, int]
+# Half-open ranges, each [first, end).
+_Ranges: TypeAlias = Sequence[tuple[int, int]]
 
 class Candidate:
     """An algorithm that passed cuBLASLt's check and our guards."""
@@ -23,6 +26,25 @@ def quantize_handler() -> object:
 
 def compile_quantizer(macros: list[str], capability: int, /) -> bytes:
     """The machine code of one variant of the quantiser, through NVRTC. It needs no GPU."""
+
+def handlers() -> dict[str, object]:
+    """Every FFI handler as a capsule, by its target name."""
+
+def compile_kernel(source_name: str, macros: Sequence[str], architecture: str, /) -> bytes:
+    """Compiles a kernel's source, such as "quantize.cu", to a cubin. It needs no GPU."""
+
+def check_compiler(architecture: str, /) -> str:
+    """Compiles a trivial kernel for an architecture such as "sm_90", bypassing the caches.
+
+    Returns "" if that works, and otherwise the reason in one line. It needs no GPU.
+    """
+
+def set_known_faults(rows: Sequence[tuple[str, _Ranges, _Ranges, str]], /) -> None:
+    """Replaces the table of NVIDIA's known faults. It loads no library.
+
+    A row has the fault's name, the compute capabilities (such as 90) and cuBLAS versions (such as
+    130100) that have it, and the message for a call that is refused because of it.
+    """
 
 def select_cuda(major: int, /) -> None:
     """Names the CUDA version whose libraries are opened on first use."""
