@@ -26,8 +26,8 @@ foreach(header IN ITEMS cublasLt.h cuda.h nvrtc.h crt/host_defines.h)
 endforeach()
 
 # NVRTC compiles the kernels at run time, so the extension carries their source.
-set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS cuda/quantize.cu)
-file(READ cuda/quantize.cu kernels)
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS cuda/kernels/quantize.cu)
+file(READ cuda/kernels/quantize.cu kernels)
 file(WRITE "${PROJECT_BINARY_DIR}/quantize.cu.inc" "R\"source(${kernels})source\"")
 
 # The enumerators that are named after shapes, as rows for configuration.cc.
@@ -37,26 +37,26 @@ list(TRANSFORM shapes REPLACE "${shape}" "{\"\\1\", \"\\2\", \\3},\n")
 file(WRITE "${PROJECT_BINARY_DIR}/shapes.inc" ${shapes})
 
 nanobind_add_module(_extension STABLE_ABI NOMINSIZE NB_SUPPRESS_WARNINGS
-  cuda/algorithms.cc
-  cuda/autotune.cc
-  cuda/call.cc
-  cuda/choices.cc
-  cuda/configuration.cc
-  cuda/handler.cc
-  cuda/kernels.cc
-  cuda/known_faults.cc
-  cuda/libraries.cc
-  cuda/matmul.cc
+  cuda/cublaslt/algorithms.cc
+  cuda/cublaslt/autotune.cc
+  cuda/cublaslt/call.cc
+  cuda/cublaslt/choices.cc
+  cuda/cublaslt/configuration.cc
+  cuda/cublaslt/known_faults.cc
+  cuda/cublaslt/launch.cc
+  cuda/cublaslt/matmul.cc
+  cuda/cublaslt/prepared.cc
+  cuda/cublaslt/profile.cc
+  cuda/cublaslt/python_values.cc
+  cuda/cublaslt/replay.cc
+  cuda/handlers.cc
+  cuda/jit/compiler.cc
   cuda/module.cc
-  cuda/plans.cc
-  cuda/problem.cc
-  cuda/profile.cc
-  cuda/python_values.cc
-  cuda/quantizer.cc
-  cuda/replay.cc
-  cuda/timer.cc)
+  cuda/ops/quantize.cc
+  cuda/runtime/libraries.cc
+  cuda/runtime/timer.cc)
 target_include_directories(_extension SYSTEM PRIVATE "${XLA_INCLUDE}" ${cuda_includes})
-target_include_directories(_extension PRIVATE "${PROJECT_BINARY_DIR}")
+target_include_directories(_extension PRIVATE cuda "${PROJECT_BINARY_DIR}")
 target_compile_options(_extension PRIVATE -Wall -Wextra)
 target_link_libraries(_extension PRIVATE ${CMAKE_DL_LIBS})
 install(TARGETS _extension LIBRARY DESTINATION jax_ltgemm)

@@ -6,12 +6,12 @@
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
-#include "choices.h"
-#include "handler.h"
-#include "kernels.h"
-#include "known_faults.h"
-#include "profile.h"
-#include "python_values.h"
+#include "cublaslt/choices.h"
+#include "cublaslt/known_faults.h"
+#include "cublaslt/profile.h"
+#include "cublaslt/python_values.h"
+#include "handlers.h"
+#include "jit/compiler.h"
 
 namespace ltgemm {
 namespace {

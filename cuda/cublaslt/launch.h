@@ -1,0 +1,53 @@
+// Checks a call's buffers against each other and cuts the call into launches of cublasLtMatmul.
+#pragma once
+
+#include <algorithm>
+#include <array>
+#include <cstdint>
+#include <cstring>
+#include <type_traits>
+
+#include "cublaslt/call.h"
+
+namespace ltgemm {
+
+// Everything that decides which algorithms suit a launch. It has no padding bytes, so that the
+// caches can compare it whole.
+struct Problem {
+  struct Operand {
+    const Type* type;  // Null if absent.
+    int64_t row_length, batch_stride;
+    int64_t alignment;  // In bytes, of every pointer that the call will pass.
+  };
+
+  int64_t m, n, k, batch;  // Row-major: d[m, n] = x[m, k] @ w[k, n].
+  int64_t workspace_bytes;
+  Settings settings;
+  std::array<Operand, kWorkspace> operands;
+
+  bool Has(Slot slot) const { return operands[slot].type != nullptr; }
+  double Flops() const { return 2.0 * m * n * k * batch; }
+  bool operator<(const Problem& other) const { return std::memcmp(this, &other, sizeof other) < 0; }
+};
+static_assert(std::has_unique_object_representations_v<Problem>);
+
+// Throws unless the buffers agree with each other and are within cuBLASLt's limits.
+void Validate(const Call& call);
+
+// The launch that covers `rows` rows of the result.
+Problem Describe(const Call& call, int64_t rows);
+
+// Calls visit(problem, first_row) for each run of at most `max_rows` rows.
+template <typename Visit>
+void ForEachChunk(const Call& call, Visit visit) {
+  const int64_t m = call.buffers[kD].rows();
+  for (int64_t row = 0; row < m; row += call.max_rows) {
+    visit(Describe(call, std::min(call.max_rows, m - row)), row);
+  }
+}
+
+// Launches per chunk: one for each index of the batch axes that cuBLASLt does not stride over.
+int64_t CountLaunches(const Call& call);
+Pointers PointersOfLaunch(const Call& call, int64_t launch, int64_t first_row);
+
+}  // namespace ltgemm

@@ -1,0 +1,35 @@
+// cuBLASLt's descriptors for one problem, and the launch.
+#pragma once
+
+#include "cublaslt/launch.h"
+
+namespace ltgemm {
+
+// cuBLASLt is column-major, so it is given the transposed product: its A is w and its B is x.
+// Belongs to the device that was current when it was made. Not safe to share between threads,
+// because the descriptor holds the pointers to the bias and scales.
+class Matmul {
+ public:
+  Matmul(const Problem& problem, const Pointers& pointers);
+
+  const Problem& problem() const { return problem_; }
+
+  cublasStatus_t AskHeuristic(cublasLtMatmulPreference_t preference, int capacity,
+                              cublasLtMatmulHeuristicResult_t* results, int* count) const;
+  cublasStatus_t CheckAlgorithm(const cublasLtMatmulAlgo_t& algorithm,
+                                cublasLtMatmulHeuristicResult_t* result) const;
+  void Launch(const cublasLtMatmulAlgo_t& algorithm, const Pointers& pointers,
+              const HostScalars& host_scalars, CUstream stream);
+
+ private:
+  template <typename T>
+  void Set(cublasLtMatmulDescAttributes_t attribute, T value);
+  void SetPointers(const Pointers& pointers);
+
+  Problem problem_;
+  cublasLtHandle_t handle_;
+  Owned<cublasLtMatmulDesc_t> descriptor_;
+  Owned<cublasLtMatrixLayout_t> x_, w_, c_, d_;
+};
+
+}  // namespace ltgemm

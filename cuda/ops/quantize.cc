@@ -1,0 +1,115 @@
+#include "ops/quantize.h"
+
+#include <limits>
+
+#include "jit/compiler.h"
+
+namespace ltgemm {
+namespace {
+
+// As in quantize.cu.
+constexpr int64_t kSide = 128, kThreads = 256;
+struct CopyArgument {
+  void* data;
+  void* scale;
+  int64_t length;
+};
+struct Arguments {
+  const void *input, *gate, *up;
+  int64_t height, width;
+  CopyArgument copies[2][2];
+};
+
+int64_t Tiles(int64_t length) { return (length + kSide - 1) / kSide; }
+
+int64_t CountScales(std::string_view tile, int64_t height, int64_t width) {
+  if (tile == "whole") return 1;
+  if (tile == "rows") return height;
+  if (tile == "columns") return width;
+  if (tile == "row_blocks") return height * Tiles(width);
+  if (tile == "column_blocks") return Tiles(height) * width;
+  if (tile == "squares") return Tiles(height) * Tiles(width);
+  throw Failure("unknown tile '" + std::string(tile) + "'");
+}
+
+void Require(bool condition, const char* what) {
+  if (!condition) throw Failure(std::string("the quantiser's ") + what);
+}
+
+CopyArgument Describe(const QuantizerCall& call, const QuantizerCall::Copy& copy, bool transposed) {
+  const std::string_view tile = transposed ? call.transposed_tile : call.straight_tile;
+  if (tile == "absent") return {};
+  const auto& [data, scale] = copy;
+  const int64_t count = call.input.dims[0], height = call.input.rows(),
+                width = call.input.columns();
+  Require(scale.rank == 3 && scale.type->name == "float32" && scale.dims[0] == count &&
+              scale.rows() * scale.columns() == CountScales(tile, height, width),
+          "scales do not fit its input");
+  if (call.kernel == "measure") return {nullptr, scale.pointer, 0};
+
+  const int64_t lines = transposed ? width : height, length = transposed ? height : width;
+  Require(data.rank == 3 && data.type->bytes == 1 && data.dims[0] == count &&
+              data.rows() == lines && data.columns() >= length &&
+              Tiles(data.columns()) == Tiles(length),
+          "result does not fit its input");
+  return {data.pointer, scale.pointer, data.columns()};
+}
+
+bool IsLike(const Buffer& a, const Buffer& b) {
+  return a.type == b.type && std::equal(a.dims, a.dims + a.rank, b.dims, b.dims + b.rank);
+}
+
+Macros ChooseVariant(const QuantizerCall& call) {
+  auto type = [](const Buffer& data) { return data ? data.type->name : "int8"; };
+  const std::pair<std::string, std::string_view> values[] = {
+      {"INPUT=", call.input.type->name},
+      {"ACTIVATION=", call.activation},
+      {"OUTPUTS=", call.up ? "2" : "1"},
+      {"STRAIGHT_TYPE=", type(call.outputs[0].straight.data)},
+      {"STRAIGHT_TILE=", call.straight_tile},
+      {"TRANSPOSED_TYPE=", type(call.outputs[0].transposed.data)},
+      {"TRANSPOSED_TILE=", call.transposed_tile},
+  };
+  Macros macros;
+  for (const auto& [name, value] : values) macros.push_back(name + std::string(value));
+  return macros;
+}
+
+}  // namespace
+
+QuantizerCall::Array& QuantizerCall::Find(std::string_view name) {
+  if (name == "input") return input;
+  if (name == "gate") return gate;
+  if (name == "up") return up;
+  if (name.size() > 2 && (name.back() == '0' || name.back() == '1')) {
+    Output& output = outputs[name.back() - '0'];
+    const std::string_view stem = name.substr(0, name.size() - 2);
+    if (stem == "straight") return output.straight.data;
+    if (stem == "straight_scale") return output.straight.scale;
+    if (stem == "transposed") return output.transposed.data;
+    if (stem == "transposed_scale") return output.transposed.scale;
+  }
+  throw Failure("unknown buffer '" + std::string(name) + "'");
+}
+
+void QuantizerCall::Run(CUstream stream) const {
+  Require(input.rank == 3, "input needs three axes");
+  Require(activation == "none" ? !up : IsLike(gate, input) && (!up || IsLike(up, input)),
+          "inputs do not agree");
+  Arguments arguments{input.pointer, gate.pointer, up.pointer, input.rows(), input.columns(), {}};
+  for (int i = 0; i < (up ? 2 : 1); ++i) {
+    arguments.copies[i][0] = Describe(*this, outputs[i].straight, false);
+    arguments.copies[i][1] = Describe(*this, outputs[i].transposed, true);
+  }
+  const int64_t blocks = input.dims[0] * Tiles(input.rows()) * Tiles(input.columns());
+  Require(blocks <= std::numeric_limits<int32_t>::max(), "input has 2**31 tiles or more");
+  if (blocks == 0) return;
+
+  const CUfunction function = FindKernel("ltgemm_" + std::string(kernel), ChooseVariant(*this));
+  void* parameters[] = {&arguments};
+  Check(
+      Cuda().cuLaunchKernel(function, blocks, 1, 1, kThreads, 1, 1, 0, stream, parameters, nullptr),
+      "launching the quantiser");
+}
+
+}  // namespace ltgemm
