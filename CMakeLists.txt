@@ -42,6 +42,7 @@ nanobind_add_module(_extension STABLE_ABI NOMINSIZE NB_SUPPRESS_WARNINGS
   cuda/cublaslt/call.cc
   cuda/cublaslt/choices.cc
   cuda/cublaslt/configuration.cc
+  cuda/cublaslt/handler.cc
   cuda/cublaslt/known_faults.cc
   cuda/cublaslt/launch.cc
   cuda/cublaslt/matmul.cc
@@ -53,6 +54,7 @@ nanobind_add_module(_extension STABLE_ABI NOMINSIZE NB_SUPPRESS_WARNINGS
   cuda/jit/compiler.cc
   cuda/module.cc
   cuda/ops/quantize.cc
+  cuda/runtime/ffi.cc
   cuda/runtime/libraries.cc
   cuda/runtime/timer.cc)
 target_include_directories(_extension SYSTEM PRIVATE "${XLA_INCLUDE}" ${cuda_includes})

@@ -1,7 +1,12 @@
-// The XLA FFI handlers.
+// The list of FFI handlers, which are the entry points from XLA.
 #pragma once
 
-#include "xla/ffi/api/ffi.h"
+#include <map>
+#include <string>
 
-XLA_FFI_DECLARE_HANDLER_SYMBOL(LtgemmMatmul);
-XLA_FFI_DECLARE_HANDLER_SYMBOL(LtgemmQuantize);
+namespace ltgemm {
+
+// The address of each handler, by its FFI target name.
+std::map<std::string, void*> Handlers();
+
+}  // namespace ltgemm

@@ -55,25 +55,24 @@ Model ModelOf(int ordinal) {
 }
 
 std::string AdoptOn(int ordinal, const nb::dict& fields, const Configuration& configuration) {
-  const Problem problem = ReadProblem(fields);
+  const Launch launch = ReadLaunch(fields);
   const nb::gil_scoped_release unlocked;
   const DeviceScope scope(ordinal);
-  return Adopt(problem, configuration);
+  return Adopt(launch, configuration);
 }
 
 nb::list Choices() {
   nb::list list;
   for (const auto& [key, choice] : ListChoices()) {
-    list.append(nb::make_tuple(key.first, WriteProblem(key.second),
+    list.append(nb::make_tuple(key.first, WriteLaunch(key.second),
                                ConfigurationOf(choice.candidate.algorithm), choice.origin));
   }
   return list;
 }
 
-nb::dict Handlers() {
+nb::dict HandlerCapsules() {
   nb::dict capsules;
-  capsules["ltgemm_matmul_v1"] = nb::capsule(reinterpret_cast<void*>(LtgemmMatmul));
-  capsules["ltgemm_quantize_v1"] = nb::capsule(reinterpret_cast<void*>(LtgemmQuantize));
+  for (const auto& [name, handler] : Handlers()) capsules[name.c_str()] = nb::capsule(handler);
   return capsules;
 }
 
@@ -95,14 +94,13 @@ NB_MODULE(_extension, module) {
       .def_prop_ro("configuration", [](const Candidate& c) { return ConfigurationOf(c.algorithm); })
       .def_ro("workspace_bytes", &Candidate::workspace_bytes);
 
-  module.def("handler", [] { return nb::capsule(reinterpret_cast<void*>(LtgemmMatmul)); });
-  module.def("quantize_handler",
-             [] { return nb::capsule(reinterpret_cast<void*>(LtgemmQuantize)); });
+  module.def("handler", [] { return nb::capsule(Handlers().at("ltgemm_matmul_v1")); });
+  module.def("quantize_handler", [] { return nb::capsule(Handlers().at("ltgemm_quantize_v1")); });
   module.def("compile_quantizer", [](const Macros& macros, int capability) {
     const std::string image = Compile("quantize.cu", macros, "sm_" + std::to_string(capability));
     return nb::bytes(image.data(), image.size());
   });
-  module.def("handlers", &Handlers);
+  module.def("handlers", &HandlerCapsules);
   module.def("compile_kernel", &CompileKernel);
   module.def("check_compiler", &CheckCompiler, nb::call_guard<nb::gil_scoped_release>());
   module.def("set_known_faults", &SetKnownFaults);

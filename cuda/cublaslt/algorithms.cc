@@ -31,28 +31,28 @@ bool HasUnsafeClusters(const Algorithm& algorithm) {
 }
 
 // The ReLU in these kernels turns NaN into 0. The kernel that sums a split K keeps it.
-bool LosesNan(int32_t id, const Problem& problem) {
-  const bool relu = problem.settings.epilogue & CUBLASLT_EPILOGUE_RELU;
+bool LosesNan(int32_t id, const Launch& launch) {
+  const bool relu = launch.settings.epilogue & CUBLASLT_EPILOGUE_RELU;
   return relu && (id == 20 || id == 21 || id == 23 || id == 24) && HasFault("relu_nan");
 }
 
 // How many ways, as near to `wanted` as possible, this algorithm can split K and be right.
-int32_t SafeSplits(int32_t id, int32_t wanted, const Problem& problem) {
-  if (LosesNan(id, problem)) return std::max(wanted, 2);
+int32_t SafeSplits(int32_t id, int32_t wanted, const Launch& launch) {
+  if (LosesNan(id, launch)) return std::max(wanted, 2);
   // FP8 kernels that split K can leave amax at 0.
-  if (wanted > 1 && problem.Has(kAmax) && HasFault("split_amax")) return 1;
+  if (wanted > 1 && launch.Has(kAmax) && HasFault("split_amax")) return 1;
   // cuBLAS 12.6.3 to 13.8.0 can sum wrongly when this algorithm splits K unevenly.
   if (id == kHopperAlgorithm && wanted > 1 && HasFault("uneven_split")) {
-    while (problem.k % wanted != 0) --wanted;
+    while (launch.k % wanted != 0) --wanted;
   }
   return wanted;
 }
 
 // Changes the split rather than drop the algorithm: for a long K, the heuristic offers no other.
-Algorithm WithSafeSplits(Algorithm algorithm, const Problem& problem) {
+Algorithm WithSafeSplits(Algorithm algorithm, const Launch& launch) {
   const int32_t id = GetAttribute(algorithm, CUBLASLT_ALGO_CONFIG_ID);
   const int32_t wanted = GetAttribute(algorithm, CUBLASLT_ALGO_CONFIG_SPLITK_NUM);
-  if (const int32_t splits = SafeSplits(id, wanted, problem); splits != wanted) {
+  if (const int32_t splits = SafeSplits(id, wanted, launch); splits != wanted) {
     SetAttribute(algorithm, CUBLASLT_ALGO_CONFIG_SPLITK_NUM, splits);
     SetAttribute(
         algorithm, CUBLASLT_ALGO_CONFIG_REDUCTION_SCHEME,
@@ -73,7 +73,7 @@ bool IsRefusal(cublasStatus_t status, const char* action) {
 // Adds the algorithm to the list unless it is there. Returns whether it may run.
 bool Admit(const Algorithm& proposed, const Matmul& matmul, int64_t workspace_limit,
            std::vector<Candidate>& list) {
-  const Algorithm algorithm = WithSafeSplits(proposed, matmul.problem());
+  const Algorithm algorithm = WithSafeSplits(proposed, matmul.launch());
   cublasLtMatmulHeuristicResult_t checked;
   if (IsRefusal(matmul.CheckAlgorithm(algorithm, &checked), "checking an algorithm") ||
       int64_t(checked.workspaceSize) > workspace_limit || HasUnsafeClusters(algorithm)) {
@@ -89,7 +89,7 @@ bool Admit(const Algorithm& proposed, const Matmul& matmul, int64_t workspace_li
 
 // ---- The heuristic's picks.
 
-Owned<cublasLtMatmulPreference_t> MakePreference(const Problem& problem, int64_t workspace_limit,
+Owned<cublasLtMatmulPreference_t> MakePreference(const Launch& launch, int64_t workspace_limit,
                                                  cublasLtReductionScheme_t reductions) {
   cublasLtMatmulPreference_t preference;
   Check(Lt().cublasLtMatmulPreferenceCreate(&preference), "creating a preference");
@@ -98,19 +98,19 @@ Owned<cublasLtMatmulPreference_t> MakePreference(const Problem& problem, int64_t
     Check(Lt().cublasLtMatmulPreferenceSetAttribute(preference, attribute, &value, sizeof value),
           "setting a preference");
   };
-  auto alignment = [&](Slot slot) { return uint32_t(problem.operands[slot].alignment); };
+  auto alignment = [&](Slot slot) { return uint32_t(launch.operands[slot].alignment); };
   set(CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, uint64_t(workspace_limit));
   set(CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK, uint32_t(reductions));
   set(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES, alignment(kW));
   set(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES, alignment(kX));
-  set(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, alignment(problem.Has(kC) ? kC : kD));
+  set(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, alignment(launch.Has(kC) ? kC : kD));
   set(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES, alignment(kD));
   return owned;
 }
 
 Candidates Ask(const Matmul& matmul, int64_t workspace_limit,
                cublasLtReductionScheme_t reductions) {
-  const auto preference = MakePreference(matmul.problem(), workspace_limit, reductions);
+  const auto preference = MakePreference(matmul.launch(), workspace_limit, reductions);
   cublasLtMatmulHeuristicResult_t results[kMostCandidates];
   int count = 0;
   const cublasStatus_t status =
@@ -149,7 +149,7 @@ void AddWideTiles(const Matmul& matmul, int64_t workspace_limit, std::vector<Can
   if (GetAttribute(algorithm, CUBLASLT_ALGO_CONFIG_ID) != kHopperAlgorithm) return;
   for (const auto& [cluster, options, tiles] : kWideTiles) {
     SetAttribute(algorithm, CUBLASLT_ALGO_CONFIG_CLUSTER_SHAPE_ID, cluster);
-    for (int option : options[bool(matmul.problem().settings.fast_accumulation)]) {
+    for (int option : options[bool(matmul.launch().settings.fast_accumulation)]) {
       SetAttribute(algorithm, CUBLASLT_ALGO_CONFIG_CUSTOM_OPTION, option);
       for (cublasLtMatmulTile_t tile : tiles) {
         SetAttribute(algorithm, CUBLASLT_ALGO_CONFIG_TILE_ID, tile);
@@ -161,10 +161,10 @@ void AddWideTiles(const Matmul& matmul, int64_t workspace_limit, std::vector<Can
 
 }  // namespace
 
-bool IsBoundByPower(const Problem& problem) {
-  const cudaDataType_t type = problem.operands[kX].type->cuda;
+bool IsBoundByPower(const Launch& launch) {
+  const cudaDataType_t type = launch.operands[kX].type->cuda;
   return (type == CUDA_R_8F_E4M3 || type == CUDA_R_8F_E5M2) &&
-         problem.Flops() >= kFlopsToReachPowerLimit &&
+         launch.Flops() >= kFlopsToReachPowerLimit &&
          DeviceAttribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR) == 9;
 }
 
@@ -172,7 +172,7 @@ Candidates FindCandidates(const Matmul& matmul, int64_t workspace_limit) {
   // The other schemes keep partial sums in the result's type, where they round and overflow.
   Candidates found = Ask(matmul, workspace_limit, CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE);
   if (found.list.empty()) found = Ask(matmul, workspace_limit, CUBLASLT_REDUCTION_SCHEME_NONE);
-  if (!found.list.empty() && IsBoundByPower(matmul.problem())) {
+  if (!found.list.empty() && IsBoundByPower(matmul.launch())) {
     AddWideTiles(matmul, workspace_limit, found.list);
   }
   return found;

@@ -1,4 +1,4 @@
-// The algorithms that may run a problem. Tuned, untuned, loaded and hand-picked ones all come from
+// The algorithms that may run a launch. Tuned, untuned, loaded and hand-picked ones all come from
 // here.
 #pragma once
 
@@ -22,9 +22,9 @@ struct Candidates {
 // Those that pass cuBLASLt's own check, less those known to give wrong results.
 Candidates FindCandidates(const Matmul& matmul, int64_t workspace_limit);
 
-// Whether the problem is one whose speed depends on the energy that an algorithm takes: a large FP8
+// Whether the launch is one whose speed depends on the energy that an algorithm takes: a large FP8
 // product. Its candidates tie for a millisecond, and are several percent apart once the GPU has
 // reached its power limit.
-bool IsBoundByPower(const Problem& problem);
+bool IsBoundByPower(const Launch& launch);
 
 }  // namespace ltgemm

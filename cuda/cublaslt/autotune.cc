@@ -20,14 +20,14 @@ constexpr int kFinalRounds = 3;
 
 struct Runner {
   Candidate candidate;
-  Work launch;
+  Work run;
   std::vector<float> samples;
   float microseconds;
 };
 
-size_t ResultBytes(const Problem& problem) {
-  const Problem::Operand& d = problem.operands[kD];
-  return ((problem.batch - 1) * d.batch_stride + problem.m * d.row_length) * d.type->bytes;
+size_t ResultBytes(const Launch& launch) {
+  const Launch::Operand& d = launch.operands[kD];
+  return ((launch.batch - 1) * d.batch_stride + launch.m * d.row_length) * d.type->bytes;
 }
 
 float Median(std::vector<float> samples) {
@@ -35,10 +35,10 @@ float Median(std::vector<float> samples) {
   return samples[(samples.size() - 1) / 2];
 }
 
-std::vector<Work> Launches(const std::vector<Runner>& runners) {
-  std::vector<Work> launches;
-  for (const Runner& runner : runners) launches.push_back(runner.launch);
-  return launches;
+std::vector<Work> Runs(const std::vector<Runner>& runners) {
+  std::vector<Work> runs;
+  for (const Runner& runner : runners) runs.push_back(runner.run);
+  return runs;
 }
 
 void Rank(std::vector<Runner>& runners) {
@@ -59,7 +59,7 @@ void RaceCold(const Timer& timer, std::vector<Runner>& runners) {
       DropSlowerThan(kHopeless, runners);
       if (spent > kBudgetMicroseconds || runners.size() == 1) return;
     }
-    const std::vector<float> times = timer.Cold(Launches(runners));
+    const std::vector<float> times = timer.Cold(Runs(runners));
     for (size_t i = 0; i < runners.size(); ++i) {
       runners[i].samples.push_back(times[i]);
       runners[i].microseconds = Median(runners[i].samples);
@@ -73,7 +73,7 @@ void RaceAtPowerLimit(const Timer& timer, std::vector<Runner>& runners) {
   DropSlowerThan(kWithinReach, runners);
   runners.resize(std::min(runners.size(), kMostFinalists));
   if (runners.size() == 1) return;
-  const auto samples = timer.Sustained(Launches(runners), runners[0].microseconds, kFinalRounds);
+  const auto samples = timer.Sustained(Runs(runners), runners[0].microseconds, kFinalRounds);
   // The clock dips now and then, which must not count against the one whose turn it is.
   for (size_t i = 0; i < runners.size(); ++i) runners[i].microseconds = Median(samples[i]);
   Rank(runners);
@@ -86,7 +86,7 @@ std::optional<Candidate> FindFastest(Matmul& matmul, const std::vector<Candidate
                                      CUstream stream) {
   // A product in place would add to its own c on every run, so it is timed on another result.
   const bool in_place = pointers[kC] == pointers[kD];
-  const Scratch result(in_place ? ResultBytes(matmul.problem()) : 0, stream);
+  const Scratch result(in_place ? ResultBytes(matmul.launch()) : 0, stream);
   if (in_place && !result.address()) return {};
   Pointers timed = pointers;
   if (in_place) timed[kD] = reinterpret_cast<void*>(result.address());
@@ -95,10 +95,10 @@ std::optional<Candidate> FindFastest(Matmul& matmul, const std::vector<Candidate
   // promise that it succeeds, and one candidate that runs is enough.
   std::vector<Runner> runners;
   for (const Candidate& candidate : candidates) {
-    const Work launch = [&] { matmul.Launch(candidate.algorithm, timed, host_scalars, stream); };
+    const Work run = [&] { matmul.Run(candidate.algorithm, timed, host_scalars, stream); };
     try {
-      launch();
-      runners.push_back({candidate, launch, {}, 0});
+      run();
+      runners.push_back({candidate, run, {}, 0});
     } catch (const Failure&) {
       if (runners.empty() && &candidate == &candidates.back()) throw;
     }
@@ -106,7 +106,7 @@ std::optional<Candidate> FindFastest(Matmul& matmul, const std::vector<Candidate
 
   const Timer timer(stream);
   RaceCold(timer, runners);
-  if (IsBoundByPower(matmul.problem())) RaceAtPowerLimit(timer, runners);
+  if (IsBoundByPower(matmul.launch())) RaceAtPowerLimit(timer, runners);
   return runners.front().candidate;
 }
 

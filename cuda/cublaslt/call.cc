@@ -5,20 +5,10 @@
 namespace ltgemm {
 namespace {
 
-using xla::ffi::DataType;
-
-constexpr Type kTypes[] = {
-    {"bfloat16", DataType::BF16, CUDA_R_16BF, 2},
-    {"float16", DataType::F16, CUDA_R_16F, 2},
-    {"float32", DataType::F32, CUDA_R_32F, 4},
-    {"float64", DataType::F64, CUDA_R_64F, 8},
-    {"complex64", DataType::C64, CUDA_C_32F, 8},
-    {"complex128", DataType::C128, CUDA_C_64F, 16},
-    {"float8_e4m3fn", DataType::F8E4M3FN, CUDA_R_8F_E4M3, 1},
-    {"float8_e5m2", DataType::F8E5M2, CUDA_R_8F_E5M2, 1},
-    {"int8", DataType::S8, CUDA_R_8I, 1},
-    {"int32", DataType::S32, CUDA_R_32I, 4},
-    {"uint8", DataType::U8, CUDA_R_8U, 1},
+template <typename T>
+struct Named {
+  std::string_view name;
+  T value;
 };
 
 constexpr Named<Slot> kSlotNames[] = {
@@ -62,14 +52,6 @@ constexpr Named<int64_t> kScaleModes[] = {
     {"128x128", CUBLASLT_MATMUL_MATRIX_SCALE_BLK128x128_32F},
 };
 
-template <typename Row, size_t size>
-const Row& FindRow(const Row (&table)[size], std::string_view name, const char* kind) {
-  for (const Row& row : table) {
-    if (row.name == name) return row;
-  }
-  throw Failure("unknown " + std::string(kind) + " '" + std::string(name) + "'");
-}
-
 template <typename T, size_t size>
 std::string_view NameOf(const Named<T> (&table)[size], T value) {
   for (const auto& row : table) {
@@ -79,15 +61,6 @@ std::string_view NameOf(const Named<T> (&table)[size], T value) {
 }
 
 }  // namespace
-
-const Type& FindType(std::string_view name) { return FindRow(kTypes, name, "type"); }
-
-const Type& FindType(DataType type) {
-  for (const Type& row : kTypes) {
-    if (row.xla == type) return row;
-  }
-  throw Failure("unknown XLA element type " + std::to_string(static_cast<int>(type)));
-}
 
 Slot FindSlot(std::string_view name) { return FindRow(kSlotNames, name, "buffer").value; }
 int64_t FindCompute(std::string_view name) { return FindRow(kComputes, name, "compute").value; }
@@ -103,13 +76,6 @@ Pointers UnusedPointers() {
   Pointers pointers;
   pointers.fill(reinterpret_cast<void*>(256));
   return pointers;
-}
-
-int64_t Buffer::Stride(int64_t axis) const {
-  if (axis < 0 || axis >= rank - 2 || dims[axis] == 1) return 0;
-  int64_t stride = 1;
-  for (int64_t inner = axis + 1; inner < rank; ++inner) stride *= dims[inner];
-  return stride;
 }
 
 std::string Call::ToString() const {

@@ -7,26 +7,9 @@
 #include <string>
 #include <string_view>
 
-#include "runtime/libraries.h"
-#include "xla/ffi/api/ffi.h"
+#include "runtime/ffi.h"
 
 namespace ltgemm {
-
-template <typename T>
-struct Named {
-  std::string_view name;
-  T value;
-};
-
-struct Type {
-  std::string_view name;
-  xla::ffi::DataType xla;
-  cudaDataType_t cuda;
-  int64_t bytes;
-};
-
-const Type& FindType(std::string_view name);
-const Type& FindType(xla::ffi::DataType type);
 
 // The role of a buffer.
 enum Slot {
@@ -56,18 +39,6 @@ Pointers UnusedPointers();
 // Host alpha, then host beta: 16 bytes each, already in cuBLASLt's scale type.
 struct alignas(16) HostScalars {
   std::array<int64_t, 4> words;
-};
-
-struct Buffer {
-  const Type* type = nullptr;  // Null if the call has no such buffer.
-  const int64_t* dims = nullptr;
-  int64_t rank = 0;
-
-  explicit operator bool() const { return type != nullptr; }
-  int64_t rows() const { return dims[rank - 2]; }
-  int64_t columns() const { return dims[rank - 1]; }
-  // Elements from one index of a batch axis to the next; 0 where the buffer is broadcast.
-  int64_t Stride(int64_t axis) const;
 };
 
 int64_t FindCompute(std::string_view name);

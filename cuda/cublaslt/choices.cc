@@ -9,7 +9,7 @@
 namespace ltgemm {
 namespace {
 
-using Key = std::pair<Model, Problem>;
+using Key = std::pair<Model, Launch>;
 // Choices are kept for good. The map's node and the GPU's name add about 80 bytes.
 static_assert(sizeof(Key) + sizeof(Choice) <= 800);
 
@@ -24,9 +24,9 @@ struct Table {
 // Never destroyed: XLA's threads may outlive static destructors.
 Table& table = *new Table;
 
-Key KeyOf(Problem problem) {
-  problem.workspace_bytes = 0;  // The limit is in the settings. Lowering trims it as it can.
-  return {CurrentModel(), problem};
+Key KeyOf(Launch launch) {
+  launch.workspace_bytes = 0;  // The limit is in the settings. Lowering trims it as it can.
+  return {CurrentModel(), launch};
 }
 
 std::optional<Choice> Find(const Key& key) {
@@ -48,13 +48,13 @@ std::mutex& TimingMutex() {
 
 // The candidates that the call's `Tuning` allows and its workspace can hold.
 std::vector<Candidate> Shortlist(const Matmul& matmul) {
-  const Problem& problem = matmul.problem();
+  const Launch& launch = matmul.launch();
   // Asking under the limit, not under the workspace that lowering trimmed, keeps indices stable.
-  auto [all, status] = FindCandidates(matmul, problem.settings.workspace_limit);
+  auto [all, status] = FindCandidates(matmul, launch.settings.workspace_limit);
   Check(status, "looking for an algorithm");
 
-  if (const int64_t index = problem.settings.algorithm; index >= 0) {
-    if (size_t(index) >= all.size() || all[index].workspace_bytes > problem.workspace_bytes) {
+  if (const int64_t index = launch.settings.algorithm; index >= 0) {
+    if (size_t(index) >= all.size() || all[index].workspace_bytes > launch.workspace_bytes) {
       throw Failure("tuning.algorithm is " + std::to_string(index) +
                     ", which cannot run; the candidates are 0 to " +
                     std::to_string(all.size() - 1));
@@ -64,16 +64,16 @@ std::vector<Candidate> Shortlist(const Matmul& matmul) {
 
   std::vector<Candidate> fitting;
   std::copy_if(all.begin(), all.end(), std::back_inserter(fitting),
-               [&](const Candidate& c) { return c.workspace_bytes <= problem.workspace_bytes; });
+               [&](const Candidate& c) { return c.workspace_bytes <= launch.workspace_bytes; });
   if (!fitting.empty()) return fitting;
   // The call was lowered for another GPU or library, or for better aligned buffers.
-  const Candidates smaller = FindCandidates(matmul, problem.workspace_bytes);
+  const Candidates smaller = FindCandidates(matmul, launch.workspace_bytes);
   Check(smaller.status, "looking for an algorithm that fits the workspace");
   return smaller.list;
 }
 
 Choice Tune(Matmul& matmul, const Call& call, const Pointers& pointers, CUstream stream) {
-  const Key key = KeyOf(matmul.problem());
+  const Key key = KeyOf(matmul.launch());
   if (const auto known = Find(key)) return *known;
   const std::vector<Candidate> candidates = Shortlist(matmul);
   const Choice first{candidates.front(), "first"};
@@ -98,16 +98,16 @@ Model CurrentModel() {
 Algorithm Choose(Matmul& matmul, const Call& call, const Pointers& pointers, CUstream stream) {
   if (call.settings.autotune) {
     const Candidate tuned = Tune(matmul, call, pointers, stream).candidate;
-    if (tuned.workspace_bytes <= matmul.problem().workspace_bytes) return tuned.algorithm;
+    if (tuned.workspace_bytes <= matmul.launch().workspace_bytes) return tuned.algorithm;
   }
   return Shortlist(matmul).front().algorithm;
 }
 
-std::string Adopt(const Problem& problem, const Configuration& configuration) try {
-  const Matmul matmul(problem, UnusedPointers());
-  for (const Candidate& candidate : FindCandidates(matmul, problem.settings.workspace_limit).list) {
+std::string Adopt(const Launch& launch, const Configuration& configuration) try {
+  const Matmul matmul(launch, UnusedPointers());
+  for (const Candidate& candidate : FindCandidates(matmul, launch.settings.workspace_limit).list) {
     if (ConfigurationOf(candidate.algorithm) != configuration) continue;
-    const Algorithm standing = Publish(KeyOf(problem), {candidate, "loaded"}).candidate.algorithm;
+    const Algorithm standing = Publish(KeyOf(launch), {candidate, "loaded"}).candidate.algorithm;
     if (ConfigurationOf(standing) == configuration) return "";
     return "another algorithm is already in use (" + ToString(standing) + ")";
   }

@@ -1,4 +1,4 @@
-// Chooses each problem's algorithm. A tuned one is chosen once, for the life of the process and for
+// Chooses each launch's algorithm. A tuned one is chosen once, for the life of the process and for
 // all GPUs of one model, so that replicas compute the same bits.
 #pragma once
 
@@ -23,10 +23,10 @@ struct Choice {
 // launches.
 Algorithm Choose(Matmul& matmul, const Call& call, const Pointers& pointers, CUstream stream);
 
-// Makes the candidate with this configuration the problem's choice. Says why if it cannot.
-std::string Adopt(const Problem& problem, const Configuration& configuration);
+// Makes the candidate with this configuration the launch's choice. Says why if it cannot.
+std::string Adopt(const Launch& launch, const Configuration& configuration);
 
-// The choices for problems with `autotune`. The others' follow from the problem alone.
-std::vector<std::pair<std::pair<Model, Problem>, Choice>> ListChoices();
+// The choices for launches with `autotune`. The others' follow from the launch alone.
+std::vector<std::pair<std::pair<Model, Launch>, Choice>> ListChoices();
 
 }  // namespace ltgemm

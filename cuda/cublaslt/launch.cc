@@ -6,7 +6,7 @@ namespace ltgemm {
 namespace {
 
 constexpr int64_t kInt32Max = std::numeric_limits<int32_t>::max();
-// No kernel asks for more. Telling larger alignments apart would only tune one problem twice.
+// No kernel asks for more. Telling larger alignments apart would only tune one launch twice.
 constexpr int64_t kFullAlignment = 16;
 // The bit that the epilogues with an auxiliary matrix share.
 constexpr int64_t kAuxEpilogues = CUBLASLT_EPILOGUE_GELU_AUX & CUBLASLT_EPILOGUE_DGELU;
@@ -116,23 +116,23 @@ void Validate(const Call& call) {
   }
 }
 
-Problem Describe(const Call& call, int64_t rows) {
+Launch Describe(const Call& call, int64_t rows) {
   const Buffer& d = call.buffers[kD];
   const Buffer& workspace = call.buffers[kWorkspace];
-  Problem problem{};
-  problem.m = rows;
-  problem.n = d.columns();
-  problem.k = Depth(call);
-  problem.batch = call.strided_axis < 0 ? 1 : d.dims[call.strided_axis];
-  problem.workspace_bytes = workspace ? workspace.dims[0] : 0;
-  problem.settings = call.settings;
+  Launch launch{};
+  launch.m = rows;
+  launch.n = d.columns();
+  launch.k = Depth(call);
+  launch.batch = call.strided_axis < 0 ? 1 : d.dims[call.strided_axis];
+  launch.workspace_bytes = workspace ? workspace.dims[0] : 0;
+  launch.settings = call.settings;
   for (int slot = 0; slot < kWorkspace; ++slot) {
     if (const Buffer& buffer = call.buffers[slot]) {
-      problem.operands[slot] = {buffer.type, buffer.columns(), buffer.Stride(call.strided_axis),
-                                Alignment(call, slot)};
+      launch.operands[slot] = {buffer.type, buffer.columns(), buffer.Stride(call.strided_axis),
+                               Alignment(call, slot)};
     }
   }
-  return problem;
+  return launch;
 }
 
 int64_t CountLaunches(const Call& call) {
@@ -144,14 +144,14 @@ int64_t CountLaunches(const Call& call) {
   return count;
 }
 
-Pointers PointersOfLaunch(const Call& call, int64_t launch, int64_t first_row) {
+Pointers PointersOfLaunch(const Call& call, int64_t index, int64_t first_row) {
   const Buffer& d = call.buffers[kD];
   Pointers pointers = call.pointers;
   for (int slot = 0; slot < kWorkspace; ++slot) {
     const Buffer& buffer = call.buffers[slot];
     if (!buffer) continue;
     int64_t offset = first_row * RowStride(call, slot);
-    for (int64_t axis = d.rank - 3, rest = launch; axis >= 0; --axis) {
+    for (int64_t axis = d.rank - 3, rest = index; axis >= 0; --axis) {
       if (axis == call.strided_axis) continue;
       offset += rest % d.dims[axis] * buffer.Stride(axis);
       rest /= d.dims[axis];

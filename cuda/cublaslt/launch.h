@@ -13,7 +13,7 @@ namespace ltgemm {
 
 // Everything that decides which algorithms suit a launch. It has no padding bytes, so that the
 // caches can compare it whole.
-struct Problem {
+struct Launch {
   struct Operand {
     const Type* type;  // Null if absent.
     int64_t row_length, batch_stride;
@@ -27,17 +27,17 @@ struct Problem {
 
   bool Has(Slot slot) const { return operands[slot].type != nullptr; }
   double Flops() const { return 2.0 * m * n * k * batch; }
-  bool operator<(const Problem& other) const { return std::memcmp(this, &other, sizeof other) < 0; }
+  bool operator<(const Launch& other) const { return std::memcmp(this, &other, sizeof other) < 0; }
 };
-static_assert(std::has_unique_object_representations_v<Problem>);
+static_assert(std::has_unique_object_representations_v<Launch>);
 
 // Throws unless the buffers agree with each other and are within cuBLASLt's limits.
 void Validate(const Call& call);
 
 // The launch that covers `rows` rows of the result.
-Problem Describe(const Call& call, int64_t rows);
+Launch Describe(const Call& call, int64_t rows);
 
-// Calls visit(problem, first_row) for each run of at most `max_rows` rows.
+// Calls visit(launch, first_row) for each run of at most `max_rows` rows.
 template <typename Visit>
 void ForEachChunk(const Call& call, Visit visit) {
   const int64_t m = call.buffers[kD].rows();
@@ -48,6 +48,6 @@ void ForEachChunk(const Call& call, Visit visit) {
 
 // Launches per chunk: one for each index of the batch axes that cuBLASLt does not stride over.
 int64_t CountLaunches(const Call& call);
-Pointers PointersOfLaunch(const Call& call, int64_t launch, int64_t first_row);
+Pointers PointersOfLaunch(const Call& call, int64_t index, int64_t first_row);
 
 }  // namespace ltgemm

@@ -26,10 +26,10 @@ cublasLtHandle_t CurrentHandle() {
   return handle;
 }
 
-cudaDataType_t ScaleType(const Problem& problem) {
-  const cudaDataType_t result = problem.operands[kD].type->cuda;
+cudaDataType_t ScaleType(const Launch& launch) {
+  const cudaDataType_t result = launch.operands[kD].type->cuda;
   if (result == CUDA_C_32F || result == CUDA_C_64F) return result;
-  switch (problem.settings.compute) {
+  switch (launch.settings.compute) {
     case CUBLAS_COMPUTE_16F:
       return CUDA_R_16F;
     case CUBLAS_COMPUTE_64F:
@@ -42,11 +42,11 @@ cudaDataType_t ScaleType(const Problem& problem) {
 }
 
 // cuBLASLt wants a layout for C even when beta is 0. Beside an FP8 result it is 16 bits wide.
-Problem::Operand OperandC(const Problem& problem) {
-  if (problem.Has(kC)) return problem.operands[kC];
-  Problem::Operand c = problem.operands[kD];
+Launch::Operand OperandC(const Launch& launch) {
+  if (launch.Has(kC)) return launch.operands[kC];
+  Launch::Operand c = launch.operands[kD];
   if (c.type->bytes == 1) {
-    c.type = problem.Has(kBias) ? problem.operands[kBias].type : &FindType("bfloat16");
+    c.type = launch.Has(kBias) ? launch.operands[kBias].type : &FindType("bfloat16");
   }
   return c;
 }
@@ -58,17 +58,17 @@ void CheckVersion(const Settings& settings) {
   throw Failure(std::string("this call needs cuBLAS ") + (scalars ? "12.8.4" : "12.9.1"));
 }
 
-Owned<cublasLtMatmulDesc_t> MakeDescriptor(const Problem& problem) {
-  CheckVersion(problem.settings);
+Owned<cublasLtMatmulDesc_t> MakeDescriptor(const Launch& launch) {
+  CheckVersion(launch.settings);
   cublasLtMatmulDesc_t descriptor;
-  const auto compute = static_cast<cublasComputeType_t>(problem.settings.compute);
-  Check(Lt().cublasLtMatmulDescCreate(&descriptor, compute, ScaleType(problem)),
+  const auto compute = static_cast<cublasComputeType_t>(launch.settings.compute);
+  Check(Lt().cublasLtMatmulDescCreate(&descriptor, compute, ScaleType(launch)),
         "creating a descriptor");
   return {descriptor, Lt().cublasLtMatmulDescDestroy};
 }
 
 // The column-major view of a row-major [rows, columns] matrix.
-Owned<cublasLtMatrixLayout_t> MakeLayout(const Problem::Operand& operand, int64_t rows,
+Owned<cublasLtMatrixLayout_t> MakeLayout(const Launch::Operand& operand, int64_t rows,
                                          int64_t columns, bool transposed, int32_t batch) {
   if (transposed) std::swap(rows, columns);
   cublasLtMatrixLayout_t layout;
@@ -87,15 +87,17 @@ Owned<cublasLtMatrixLayout_t> MakeLayout(const Problem::Operand& operand, int64_
 
 }  // namespace
 
-Matmul::Matmul(const Problem& p, const Pointers& pointers)
-    : problem_(p),
+Matmul::Matmul(const Launch& launch, const Pointers& pointers)
+    : launch_(launch),
       handle_(CurrentHandle()),
-      descriptor_(MakeDescriptor(p)),
-      x_(MakeLayout(p.operands[kX], p.m, p.k, p.settings.x_transposed, p.batch)),
-      w_(MakeLayout(p.operands[kW], p.k, p.n, p.settings.w_transposed, p.batch)),
-      c_(MakeLayout(OperandC(p), p.m, p.n, false, p.batch)),
-      d_(MakeLayout(p.operands[kD], p.m, p.n, false, p.batch)) {
-  const Settings& settings = p.settings;
+      descriptor_(MakeDescriptor(launch)),
+      x_(MakeLayout(launch.operands[kX], launch.m, launch.k, launch.settings.x_transposed,
+                    launch.batch)),
+      w_(MakeLayout(launch.operands[kW], launch.k, launch.n, launch.settings.w_transposed,
+                    launch.batch)),
+      c_(MakeLayout(OperandC(launch), launch.m, launch.n, false, launch.batch)),
+      d_(MakeLayout(launch.operands[kD], launch.m, launch.n, false, launch.batch)) {
+  const Settings& settings = launch.settings;
   Set<int32_t>(CUBLASLT_MATMUL_DESC_TRANSA, settings.w_transposed ? CUBLAS_OP_T : CUBLAS_OP_N);
   Set<int32_t>(CUBLASLT_MATMUL_DESC_TRANSB, settings.x_transposed ? CUBLAS_OP_T : CUBLAS_OP_N);
   Set<uint32_t>(CUBLASLT_MATMUL_DESC_EPILOGUE, settings.epilogue);
@@ -104,20 +106,21 @@ Matmul::Matmul(const Problem& p, const Pointers& pointers)
   Set<int32_t>(CUBLASLT_MATMUL_DESC_A_SCALE_MODE, settings.w_scale_mode);
   Set<int32_t>(CUBLASLT_MATMUL_DESC_B_SCALE_MODE, settings.x_scale_mode);
   Set<int32_t>(CUBLASLT_MATMUL_DESC_POINTER_MODE,
-               p.Has(kAlpha) ? CUBLASLT_POINTER_MODE_DEVICE : CUBLASLT_POINTER_MODE_HOST);
-  if (p.Has(kBias)) {
-    Set<int32_t>(CUBLASLT_MATMUL_DESC_BIAS_DATA_TYPE, p.operands[kBias].type->cuda);
-    Set<int64_t>(CUBLASLT_MATMUL_DESC_BIAS_BATCH_STRIDE, p.operands[kBias].batch_stride);
+               launch.Has(kAlpha) ? CUBLASLT_POINTER_MODE_DEVICE : CUBLASLT_POINTER_MODE_HOST);
+  if (launch.Has(kBias)) {
+    Set<int32_t>(CUBLASLT_MATMUL_DESC_BIAS_DATA_TYPE, launch.operands[kBias].type->cuda);
+    Set<int64_t>(CUBLASLT_MATMUL_DESC_BIAS_BATCH_STRIDE, launch.operands[kBias].batch_stride);
   }
-  if (p.Has(kAux)) {
-    Set<int64_t>(CUBLASLT_MATMUL_DESC_EPILOGUE_AUX_LD, p.operands[kAux].row_length);
-    Set<int64_t>(CUBLASLT_MATMUL_DESC_EPILOGUE_AUX_BATCH_STRIDE, p.operands[kAux].batch_stride);
+  if (launch.Has(kAux)) {
+    Set<int64_t>(CUBLASLT_MATMUL_DESC_EPILOGUE_AUX_LD, launch.operands[kAux].row_length);
+    Set<int64_t>(CUBLASLT_MATMUL_DESC_EPILOGUE_AUX_BATCH_STRIDE,
+                 launch.operands[kAux].batch_stride);
   }
   // The heuristic reads alignments off these pointers, so show it the worst that a launch can have.
   Pointers worst = pointers;
   for (const auto& [slot, attribute] : kPointerAttributes) {
     worst[slot] = reinterpret_cast<void*>(reinterpret_cast<intptr_t>(pointers[slot]) |
-                                          p.operands[slot].alignment);
+                                          launch.operands[slot].alignment);
   }
   SetPointers(worst);
 }
@@ -130,7 +133,7 @@ void Matmul::Set(cublasLtMatmulDescAttributes_t attribute, T value) {
 
 void Matmul::SetPointers(const Pointers& pointers) {
   for (const auto& [slot, attribute] : kPointerAttributes) {
-    if (problem_.Has(slot)) Set(attribute, pointers[slot]);
+    if (launch_.Has(slot)) Set(attribute, pointers[slot]);
   }
 }
 
@@ -147,22 +150,22 @@ cublasStatus_t Matmul::CheckAlgorithm(const cublasLtMatmulAlgo_t& algorithm,
                                       d_.get(), &algorithm, result);
 }
 
-void Matmul::Launch(const cublasLtMatmulAlgo_t& algorithm, const Pointers& pointers,
-                    const HostScalars& host_scalars, CUstream stream) {
+void Matmul::Run(const cublasLtMatmulAlgo_t& algorithm, const Pointers& pointers,
+                 const HostScalars& host_scalars, CUstream stream) {
   SetPointers(pointers);
-  if (problem_.Has(kAmax)) {
+  if (launch_.Has(kAmax)) {
     // cuBLASLt does not promise to overwrite the maximum that it finds there.
     Check(Cuda().cuMemsetD32Async(reinterpret_cast<CUdeviceptr>(pointers[kAmax]), 0, 1, stream),
           "clearing amax");
   }
-  const bool on_device = problem_.Has(kAlpha);
+  const bool on_device = launch_.Has(kAlpha);
   const void* alpha = on_device ? pointers[kAlpha] : &host_scalars.words[0];
   const void* beta = on_device ? pointers[kBeta] : &host_scalars.words[2];
   // A null C is refused when beta is on the device, where cuBLASLt cannot see that it is 0.
-  const void* c = on_device && !problem_.Has(kC) ? pointers[kD] : pointers[kC];
+  const void* c = on_device && !launch_.Has(kC) ? pointers[kD] : pointers[kC];
   Check(Lt().cublasLtMatmul(handle_, descriptor_.get(), alpha, pointers[kW], w_.get(), pointers[kX],
                             x_.get(), beta, c, c_.get(), pointers[kD], d_.get(), &algorithm,
-                            pointers[kWorkspace], problem_.workspace_bytes, stream),
+                            pointers[kWorkspace], launch_.workspace_bytes, stream),
         "launching the product");
 }
 

@@ -1,4 +1,4 @@
-// cuBLASLt's descriptors for one problem, and the launch.
+// cuBLASLt's descriptors for one launch, and the launch.
 #pragma once
 
 #include "cublaslt/launch.h"
@@ -10,23 +10,23 @@ namespace ltgemm {
 // because the descriptor holds the pointers to the bias and scales.
 class Matmul {
  public:
-  Matmul(const Problem& problem, const Pointers& pointers);
+  Matmul(const Launch& launch, const Pointers& pointers);
 
-  const Problem& problem() const { return problem_; }
+  const Launch& launch() const { return launch_; }
 
   cublasStatus_t AskHeuristic(cublasLtMatmulPreference_t preference, int capacity,
                               cublasLtMatmulHeuristicResult_t* results, int* count) const;
   cublasStatus_t CheckAlgorithm(const cublasLtMatmulAlgo_t& algorithm,
                                 cublasLtMatmulHeuristicResult_t* result) const;
-  void Launch(const cublasLtMatmulAlgo_t& algorithm, const Pointers& pointers,
-              const HostScalars& host_scalars, CUstream stream);
+  void Run(const cublasLtMatmulAlgo_t& algorithm, const Pointers& pointers,
+           const HostScalars& host_scalars, CUstream stream);
 
  private:
   template <typename T>
   void Set(cublasLtMatmulDescAttributes_t attribute, T value);
   void SetPointers(const Pointers& pointers);
 
-  Problem problem_;
+  Launch launch_;
   cublasLtHandle_t handle_;
   Owned<cublasLtMatmulDesc_t> descriptor_;
   Owned<cublasLtMatrixLayout_t> x_, w_, c_, d_;

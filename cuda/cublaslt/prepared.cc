@@ -9,14 +9,15 @@
 namespace ltgemm {
 namespace {
 
-// A plan can hold graphs, which take device memory. One that is made again has the same algorithm.
-constexpr size_t kMostPlans = 2048;
+// A prepared can hold graphs, which take device memory. One that is made again has the same
+// algorithm.
+constexpr size_t kMaxPrepared = 2048;
 
-using Key = std::pair<CUdevice, Problem>;
+using Key = std::pair<CUdevice, Launch>;
 
 class Cache {
  public:
-  std::shared_ptr<Plan> Find(const Key& key) {
+  std::shared_ptr<PreparedLaunch> Find(const Key& key) {
     const std::lock_guard lock(mutex_);
     const auto found = places_.find(key);
     if (found == places_.end()) return nullptr;
@@ -24,18 +25,18 @@ class Cache {
     return found->second->second;
   }
 
-  void Add(const Key& key, std::shared_ptr<Plan> plan) {
+  void Add(const Key& key, std::shared_ptr<PreparedLaunch> prepared) {
     Entries evicted;  // Destroyed after the lock is released.
     const std::lock_guard lock(mutex_);
     if (places_.count(key)) return;
-    places_[key] = recent_.emplace(recent_.begin(), key, std::move(plan));
-    if (recent_.size() <= kMostPlans) return;
+    places_[key] = recent_.emplace(recent_.begin(), key, std::move(prepared));
+    if (recent_.size() <= kMaxPrepared) return;
     evicted.splice(evicted.begin(), recent_, std::prev(recent_.end()));
     places_.erase(evicted.front().first);
   }
 
  private:
-  using Entries = std::list<std::pair<Key, std::shared_ptr<Plan>>>;
+  using Entries = std::list<std::pair<Key, std::shared_ptr<PreparedLaunch>>>;
 
   std::mutex mutex_;
   Entries recent_;  // Most recently used first.
@@ -46,11 +47,11 @@ class Cache {
 Cache& cache = *new Cache;
 
 // Lowering avoids these faults, but an exported call was lowered for another GPU or library.
-void RefuseKnownFaults(const Problem& problem) {
-  if (problem.settings.compute == CUBLAS_COMPUTE_32I) RefuseIfFaulty("int8");
-  if (problem.Has(kAlpha)) RefuseIfFaulty("device_scalars");
+void RefuseKnownFaults(const Launch& launch) {
+  if (launch.settings.compute == CUBLAS_COMPUTE_32I) RefuseIfFaulty("int8");
+  if (launch.Has(kAlpha)) RefuseIfFaulty("device_scalars");
   for (Slot slot : {kX, kW, kC, kAux}) {
-    if (problem.batch > 1 && problem.Has(slot) && problem.operands[slot].batch_stride == 0) {
+    if (launch.batch > 1 && launch.Has(slot) && launch.operands[slot].batch_stride == 0) {
       RefuseIfFaulty("shared_batch");
     }
   }
@@ -58,25 +59,26 @@ void RefuseKnownFaults(const Problem& problem) {
 
 }  // namespace
 
-void Plan::Launch(const Pointers& pointers, const HostScalars& host_scalars, CUstream stream) {
-  auto launch = [&](CUstream on) { matmul_.Launch(algorithm_, pointers, host_scalars, on); };
+void PreparedLaunch::Run(const Pointers& pointers, const HostScalars& host_scalars,
+                         CUstream stream) {
+  auto enqueue = [&](CUstream on) { matmul_.Run(algorithm_, pointers, host_scalars, on); };
   const std::lock_guard lock(mutex_);
-  if (IsCapturing(stream)) return launch(stream);
-  replays_.Run(pointers, host_scalars, stream, std::ref(launch));
+  if (IsCapturing(stream)) return enqueue(stream);
+  replays_.Run(pointers, host_scalars, stream, std::ref(enqueue));
 }
 
-std::shared_ptr<Plan> FindPlan(const Problem& problem, const Call& call, const Pointers& pointers,
-                               CUstream stream) {
-  const Key key{CurrentDevice(), problem};
-  if (auto plan = cache.Find(key)) return plan;
+std::shared_ptr<PreparedLaunch> FindOrPrepare(const Launch& launch, const Call& call,
+                                              const Pointers& pointers, CUstream stream) {
+  const Key key{CurrentDevice(), launch};
+  if (auto prepared = cache.Find(key)) return prepared;
 
-  RefuseKnownFaults(problem);
+  RefuseKnownFaults(launch);
   const RelaxedCapture relaxed;
-  Matmul matmul(problem, pointers);
+  Matmul matmul(launch, pointers);
   const Algorithm algorithm = Choose(matmul, call, pointers, stream);
-  auto plan = std::make_shared<Plan>(std::move(matmul), algorithm);
-  cache.Add(key, plan);
-  return plan;
+  auto prepared = std::make_shared<PreparedLaunch>(std::move(matmul), algorithm);
+  cache.Add(key, prepared);
+  return prepared;
 }
 
 }  // namespace ltgemm

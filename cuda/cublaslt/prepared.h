@@ -1,4 +1,4 @@
-// Problems made ready to launch on one device. The most recently used are kept.
+// Launches made ready to launch on one device. The most recently used are kept.
 #pragma once
 
 #include <memory>
@@ -9,12 +9,12 @@
 
 namespace ltgemm {
 
-class Plan {
+class PreparedLaunch {
  public:
-  Plan(Matmul matmul, const Algorithm& algorithm)
+  PreparedLaunch(Matmul matmul, const Algorithm& algorithm)
       : matmul_(std::move(matmul)), algorithm_(algorithm) {}
 
-  void Launch(const Pointers& pointers, const HostScalars& host_scalars, CUstream stream);
+  void Run(const Pointers& pointers, const HostScalars& host_scalars, CUstream stream);
 
  private:
   std::mutex mutex_;
@@ -23,9 +23,9 @@ class Plan {
   Replays replays_;
 };
 
-// The plan for the current device. Making one may time algorithms on these pointers, which are of
-// one of the call's launches.
-std::shared_ptr<Plan> FindPlan(const Problem& problem, const Call& call, const Pointers& pointers,
-                               CUstream stream);
+// The prepared for the current device. Making one may time algorithms on these pointers, which are
+// of one of the call's launches.
+std::shared_ptr<PreparedLaunch> FindOrPrepare(const Launch& launch, const Call& call,
+                                              const Pointers& pointers, CUstream stream);
 
 }  // namespace ltgemm

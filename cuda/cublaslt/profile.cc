@@ -19,8 +19,8 @@ struct Chunk {
 std::vector<Chunk> Prepare(const Call& call) {
   Validate(call);
   std::vector<Chunk> chunks;
-  ForEachChunk(call, [&](const Problem& problem, int64_t first_row) {
-    Matmul matmul(problem, call.pointers);
+  ForEachChunk(call, [&](const Launch& launch, int64_t first_row) {
+    Matmul matmul(launch, call.pointers);
     auto candidates = FindCandidates(matmul, call.settings.workspace_limit).list;
     chunks.push_back({std::move(matmul), first_row, std::move(candidates)});
   });
@@ -51,9 +51,9 @@ std::vector<std::vector<float>> TimeCandidates(const Call& call) {
   for (size_t i = 0, count = Common(chunks).size(); i < count; ++i) {
     runs.push_back([&, i] {
       for (auto& [matmul, first_row, candidates] : chunks) {
-        for (int64_t launch = 0; launch < CountLaunches(call); ++launch) {
-          matmul.Launch(candidates[i].algorithm, PointersOfLaunch(call, launch, first_row),
-                        call.host_scalars, stream.get());
+        for (int64_t index = 0; index < CountLaunches(call); ++index) {
+          matmul.Run(candidates[i].algorithm, PointersOfLaunch(call, index, first_row),
+                     call.host_scalars, stream.get());
         }
       }
     });
@@ -61,7 +61,7 @@ std::vector<std::vector<float>> TimeCandidates(const Call& call) {
 
   const Timer timer(stream.get());
   timer.Cold(runs);  // Loads the kernels.
-  if (IsBoundByPower(chunks.front().matmul.problem())) {
+  if (IsBoundByPower(chunks.front().matmul.launch())) {
     return timer.Sustained(runs, timer.Cold(runs).at(0), kSustainedRounds);
   }
   std::vector<std::vector<float>> samples(runs.size());

@@ -31,30 +31,30 @@ Call ReadCall(const Arrays& arrays, const nb::dict& attributes) {
   return call;
 }
 
-Problem ReadProblem(const nb::dict& all) {
+Launch ReadLaunch(const nb::dict& all) {
   const Fields fields{all};
-  Problem problem{};
-  problem.m = fields.Integer("m");
-  problem.n = fields.Integer("n");
-  problem.k = fields.Integer("k");
-  problem.batch = fields.Integer("batch");
-  problem.settings.Read(fields);
+  Launch launch{};
+  launch.m = fields.Integer("m");
+  launch.n = fields.Integer("n");
+  launch.k = fields.Integer("k");
+  launch.batch = fields.Integer("batch");
+  launch.settings.Read(fields);
   for (const auto [name, value] : nb::cast<nb::dict>(all["buffers"])) {
     const Fields buffer{value};
-    problem.operands.at(FindSlot(nb::cast<std::string_view>(name))) = {
+    launch.operands.at(FindSlot(nb::cast<std::string_view>(name))) = {
         &FindType(buffer.Text("type")), buffer.Integer("row_length"),
         buffer.Integer("batch_stride"), buffer.Integer("alignment")};
   }
-  return problem;
+  return launch;
 }
 
-nb::dict WriteProblem(const Problem& problem) {
-  const Settings& settings = problem.settings;
+nb::dict WriteLaunch(const Launch& launch) {
+  const Settings& settings = launch.settings;
   nb::dict all, buffers;
-  all["m"] = problem.m;
-  all["n"] = problem.n;
-  all["k"] = problem.k;
-  all["batch"] = problem.batch;
+  all["m"] = launch.m;
+  all["n"] = launch.n;
+  all["k"] = launch.k;
+  all["batch"] = launch.batch;
   all["x_transposed"] = bool(settings.x_transposed);
   all["w_transposed"] = bool(settings.w_transposed);
   all["compute"] = ComputeName(settings.compute);
@@ -66,7 +66,7 @@ nb::dict WriteProblem(const Problem& problem) {
   all["sm_count"] = settings.sm_count;
   all["buffers"] = buffers;
   for (int slot = 0; slot < kWorkspace; ++slot) {
-    const Problem::Operand& operand = problem.operands[slot];
+    const Launch::Operand& operand = launch.operands[slot];
     if (!operand.type) continue;
     nb::dict buffer;
     buffer["type"] = operand.type->name;

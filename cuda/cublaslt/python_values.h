@@ -1,4 +1,4 @@
-// Calls and problems as Python spells them. `jax_ltgemm/_extension.pyi` documents the spelling.
+// Calls and launches as Python spells them. `jax_ltgemm/_extension.pyi` documents the spelling.
 #pragma once
 
 #include <nanobind/nanobind.h>
@@ -19,7 +19,7 @@ using Arrays = std::map<std::string, std::tuple<std::string, std::vector<int64_t
 Call ReadCall(const Arrays& arrays, const nanobind::dict& attributes);
 
 // As in a tuning file.
-Problem ReadProblem(const nanobind::dict& fields);
-nanobind::dict WriteProblem(const Problem& problem);
+Launch ReadLaunch(const nanobind::dict& fields);
+nanobind::dict WriteLaunch(const Launch& launch);
 
 }  // namespace ltgemm

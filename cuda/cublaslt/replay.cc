@@ -11,7 +11,7 @@ constexpr int kLaunchesBeforeGraph = 16;
 
 // Null if no graph can be made: memory is short, say, or another thread synchronised the device.
 // If the launch itself is at fault, the caller learns of it by launching without a graph.
-Owned<CUgraphExec, CUresult> TryToRecord(const std::function<void(CUstream)>& launch) try {
+Owned<CUgraphExec, CUresult> TryToRecord(const std::function<void(CUstream)>& enqueue) try {
   const auto stream = MakeStream();  // On XLA's, other threads' work would be recorded too.
   Check(Cuda().cuStreamBeginCapture(stream.get(), CU_STREAM_CAPTURE_MODE_RELAXED), "capturing");
   auto end_capture = [&] {
@@ -20,7 +20,7 @@ Owned<CUgraphExec, CUresult> TryToRecord(const std::function<void(CUstream)>& la
     return Owned<CUgraph, CUresult>(graph, Cuda().cuGraphDestroy);
   };
   try {
-    launch(stream.get());
+    enqueue(stream.get());
   } catch (const Failure&) {
     end_capture();
     throw;
@@ -48,13 +48,13 @@ Replays::Entry& Replays::Find(const Pointers& pointers, const HostScalars& host_
 }
 
 void Replays::Run(const Pointers& pointers, const HostScalars& host_scalars, CUstream stream,
-                  const std::function<void(CUstream)>& launch) {
+                  const std::function<void(CUstream)>& enqueue) {
   Entry& entry = Find(pointers, host_scalars);
   if (!entry.graph && ++entry.launches > kLaunchesBeforeGraph) {
     entry.launches = 0;
-    entry.graph = TryToRecord(launch);
+    entry.graph = TryToRecord(enqueue);
   }
-  if (!entry.graph) return launch(stream);
+  if (!entry.graph) return enqueue(stream);
   Check(Cuda().cuGraphLaunch(entry.graph.get(), stream), "replaying the product");
 }
 

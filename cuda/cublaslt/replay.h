@@ -13,10 +13,10 @@ namespace ltgemm {
 
 class Replays {
  public:
-  // Does what `launch(stream)` would. `stream` must not be capturing, and `launch` may depend on
+  // Does what `enqueue(stream)` would. `stream` must not be capturing, and `enqueue` may depend on
   // nothing that changes besides `pointers` and `host_scalars`.
   void Run(const Pointers& pointers, const HostScalars& host_scalars, CUstream stream,
-           const std::function<void(CUstream)>& launch);
+           const std::function<void(CUstream)>& enqueue);
 
  private:
   struct Entry {

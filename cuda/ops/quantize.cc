@@ -7,6 +7,26 @@
 namespace ltgemm {
 namespace {
 
+struct QuantizerCall {
+  struct Array : Buffer {
+    void* pointer = nullptr;
+  };
+  struct Copy {
+    Array data, scale;
+  };
+  struct Output {
+    Copy straight, transposed;
+  };
+
+  std::string_view kernel, activation, straight_tile, transposed_tile;
+  Array input, gate, up;
+  Output outputs[2];
+
+  Array& Find(std::string_view name);
+  // Checks that the buffers' sizes agree, and launches the kernel.
+  void Run(CUstream stream) const;
+};
+
 // As in quantize.cu.
 constexpr int64_t kSide = 128, kThreads = 256;
 struct CopyArgument {
@@ -75,8 +95,6 @@ Macros ChooseVariant(const QuantizerCall& call) {
   return macros;
 }
 
-}  // namespace
-
 QuantizerCall::Array& QuantizerCall::Find(std::string_view name) {
   if (name == "input") return input;
   if (name == "gate") return gate;
@@ -110,6 +128,20 @@ void QuantizerCall::Run(CUstream stream) const {
   Check(
       Cuda().cuLaunchKernel(function, blocks, 1, 1, kThreads, 1, 1, 0, stream, parameters, nullptr),
       "launching the quantiser");
+}
+
+}  // namespace
+
+void RunQuantize(const FfiCall& ffi) {
+  QuantizerCall call;
+  call.kernel = ffi.Text("kernel");
+  call.activation = ffi.Text("activation");
+  call.straight_tile = ffi.Text("straight_tile");
+  call.transposed_tile = ffi.Text("transposed_tile");
+  ffi.ForEachBuffer([&](std::string_view name, Buffer buffer, void* pointer) {
+    call.Find(name) = {buffer, pointer};
+  });
+  call.Run(ffi.stream);
 }
 
 }  // namespace ltgemm

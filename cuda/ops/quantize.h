@@ -1,28 +1,12 @@
-// One call of the quantiser. `jax_ltgemm/_fp8/kernels.py` documents its buffers and attributes.
+// The FFI handler of the quantiser, which is the host side of `kernels/quantize.cu`.
+// `jax_ltgemm/_quantize/call.py` documents its buffers and attributes.
 #pragma once
 
-#include "cublaslt/call.h"
+#include "runtime/ffi.h"
 
 namespace ltgemm {
 
-struct QuantizerCall {
-  struct Array : Buffer {
-    void* pointer = nullptr;
-  };
-  struct Copy {
-    Array data, scale;
-  };
-  struct Output {
-    Copy straight, transposed;
-  };
-
-  std::string_view kernel, activation, straight_tile, transposed_tile;
-  Array input, gate, up;
-  Output outputs[2];
-
-  Array& Find(std::string_view name);
-  // Checks that the buffers' sizes agree, and launches the kernel.
-  void Run(CUstream stream) const;
-};
+// Checks that the buffers' sizes agree, and launches the kernel on the call's stream.
+void RunQuantize(const FfiCall& ffi);
 
 }  // namespace ltgemm
