@@ -25,10 +25,16 @@ foreach(header IN ITEMS cublasLt.h cuda.h nvrtc.h crt/host_defines.h)
   list(APPEND cuda_includes "${${directory}}")
 endforeach()
 
-# NVRTC compiles the kernels at run time, so the extension carries their source.
-set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS cuda/kernels/quantize.cu)
-file(READ cuda/kernels/quantize.cu kernels)
-file(WRITE "${PROJECT_BINARY_DIR}/quantize.cu.inc" "R\"source(${kernels})source\"")
+# NVRTC compiles the kernels at run time, so the extension embeds every file of cuda/kernels/, as
+# rows for jit/compiler.cc. Adding or changing a file makes the next build run this again.
+file(GLOB kernel_files CONFIGURE_DEPENDS RELATIVE "${PROJECT_SOURCE_DIR}/cuda" "cuda/kernels/[!.]*")
+set(kernel_rows "")
+foreach(path IN LISTS kernel_files)
+  set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS "cuda/${path}")
+  file(READ "cuda/${path}" text)
+  string(APPEND kernel_rows "{\"${path}\", R\"source(${text})source\"},\n")
+endforeach()
+file(WRITE "${PROJECT_BINARY_DIR}/kernels.inc" "${kernel_rows}")
 
 # The enumerators that are named after shapes, as rows for configuration.cc.
 set(shape "^ *CUBLASLT_(MATMUL_TILE|MATMUL_STAGES|CLUSTER_SHAPE)_([0-9][0-9xA-Z]+) = ([0-9]+),$")
@@ -52,6 +58,8 @@ nanobind_add_module(_extension STABLE_ABI NOMINSIZE NB_SUPPRESS_WARNINGS
   cuda/cublaslt/replay.cc
   cuda/handlers.cc
   cuda/jit/compiler.cc
+  cuda/jit/disk_cache.cc
+  cuda/jit/loader.cc
   cuda/module.cc
   cuda/ops/quantize.cc
   cuda/runtime/ffi.cc

@@ -1,6 +1,7 @@
 // The Python module. `jax_ltgemm/_extension.pyi` documents it.
 #include <nanobind/nanobind.h>
 #include <nanobind/stl/map.h>
+#include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/tuple.h>
@@ -76,12 +77,12 @@ nb::dict HandlerCapsules() {
   return capsules;
 }
 
-nb::bytes CompileKernel(const std::string& file, const Macros& macros,
-                        const std::string& architecture) {
+nb::bytes CompileKernel(const std::string& name, const Macros& macros,
+                        const std::string& architecture, const std::optional<std::string>& text) {
   std::string cubin;
   {
     const nb::gil_scoped_release unlocked;
-    cubin = Compile(file, macros, architecture);
+    cubin = Compile(text ? Source{name, *text} : EmbeddedSource(name), macros, architecture);
   }
   return nb::bytes(cubin.data(), cubin.size());
 }
@@ -97,11 +98,11 @@ NB_MODULE(_extension, module) {
   module.def("handler", [] { return nb::capsule(Handlers().at("ltgemm_matmul_v1")); });
   module.def("quantize_handler", [] { return nb::capsule(Handlers().at("ltgemm_quantize_v1")); });
   module.def("compile_quantizer", [](const Macros& macros, int capability) {
-    const std::string image = Compile("quantize.cu", macros, "sm_" + std::to_string(capability));
-    return nb::bytes(image.data(), image.size());
+    return CompileKernel("quantize.cu", macros, "sm_" + std::to_string(capability), std::nullopt);
   });
   module.def("handlers", &HandlerCapsules);
-  module.def("compile_kernel", &CompileKernel);
+  module.def("compile_kernel", &CompileKernel, nb::arg("source_name"), nb::arg("macros"),
+             nb::arg("architecture"), nb::arg("text") = nb::none());
   module.def("check_compiler", &CheckCompiler, nb::call_guard<nb::gil_scoped_release>());
   module.def("set_known_faults", &SetKnownFaults);
   module.def("select_cuda", &SelectCuda);

@@ -30,8 +30,17 @@ def compile_quantizer(macros: list[str], capability: int, /) -> bytes:
 def handlers() -> dict[str, object]:
     """Every FFI handler as a capsule, by its target name."""
 
-def compile_kernel(source_name: str, macros: Sequence[str], architecture: str, /) -> bytes:
-    """Compiles a kernel's source, such as "quantize.cu", to a cubin. It needs no GPU."""
+def compile_kernel(
+    source_name: str, macros: Sequence[str], architecture: str, text: str | None = None
+) -> bytes:
+    """Compiles a kernel to a cubin, through the same caches as a launch. It needs no GPU.
+
+    Args:
+        source_name: A file of `cuda/kernels/`, such as "quantize.cu".
+        macros: Preprocessor definitions, each "NAME=value".
+        architecture: The target, such as "sm_90" or "sm_90a".
+        text: Source code to compile in place of that file. It may include the headers there.
+    """
 
 def check_compiler(architecture: str, /) -> str:
     """Compiles a trivial kernel for an architecture such as "sm_90", bypassing the caches.

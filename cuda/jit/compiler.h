@@ -1,23 +1,30 @@
-// Our own kernels, compiled through NVRTC when a variant is first needed.
+// Compiles our kernels at run time with NVRTC. Nothing here needs a GPU.
 #pragma once
 
 #include <string>
 #include <vector>
 
-#include "runtime/libraries.h"
-
 namespace ltgemm {
 
-// Each is NAME=value.
+// Preprocessor definitions, each NAME=value. They select a variant of a kernel.
 using Macros = std::vector<std::string>;
 
-// The machine code of a source file for an architecture such as "sm_90". It needs no GPU.
-std::string Compile(const std::string& file, const Macros& macros, const std::string& architecture);
+// A translation unit. It may include any header of `kernels/`, as in "kernels/activations.cuh".
+struct Source {
+  std::string name, text;
+};
 
-// Compiles a trivial kernel. Returns "" if that works, and otherwise the reason in one line.
+// A file of `kernels/`, such as "quantize.cu". CMake embeds them all in the extension.
+Source EmbeddedSource(const std::string& name);
+
+// The cubin for an architecture such as "sm_90" or "sm_90a". It comes from memory, from the disk
+// cache or from NVRTC, and lives as long as the process. A thread waits only for another that is
+// compiling the very same cubin.
+const std::string& Compile(const Source& source, const Macros& macros,
+                           const std::string& architecture);
+
+// Compiles a trivial kernel, bypassing the caches. Returns "" if that works, and otherwise the
+// reason in one line.
 std::string CheckCompiler(const std::string& architecture);
-
-// A kernel of `quantize.cu`, loaded on the current device for the life of the process.
-CUfunction FindKernel(const std::string& name, const Macros& macros);
 
 }  // namespace ltgemm

@@ -4,39 +4,30 @@
 // The macros INPUT, STRAIGHT_TYPE, STRAIGHT_TILE, TRANSPOSED_TYPE and TRANSPOSED_TILE pick a
 // variant. With ACTIVATION, the elements are made from two inputs, or with OUTPUTS=2 from three.
 
+#include "kernels/activations.cuh"
+#include "kernels/quantize.h"
+
 #ifndef ACTIVATION
 #define ACTIVATION none
+#endif
+#ifndef OUTPUTS
 #define OUTPUTS 1
 #endif
 
-using Index = long long;
+using namespace ltgemm::quantizer;
 using Bits = unsigned;
 
 enum Type { bfloat16, float16, float32, float8_e4m3fn, float8_e5m2, int8 };
-enum Activation { none, silu, gelu, relu };
 
 // The elements of the input that share a scale. The first three kinds reach beyond a block of
 // threads, so their scales are given. The others' are found here, and written.
 enum Tile { absent, whole, rows, columns, row_blocks, column_blocks, squares };
 
-constexpr int kSide = 128, kOwn = 8, kLanes = kSide / kOwn, kThreads = kLanes * kLanes;
-constexpr int kWords = INPUT == float32 ? kOwn : kOwn / 2;  // In a thread's part of a row.
+constexpr bool kGated = &activations::ACTIVATION != &activations::none;
+constexpr int kWords =
+    INPUT == float32 ? kFragmentSize : kFragmentSize / 2;  // In a thread's part of a row.
 // As many as the registers allow, which hold all of a tile's inputs.
-constexpr int kBlocksPerSm = (ACTIVATION == none ? 3 : 2) - (INPUT == float32);
-
-struct Copy {
-  unsigned char* data;
-  float* scale;
-  Index length;  // Of a row of `data`, padding included.
-};
-
-struct Arguments {
-  const void *input, *gate, *up;
-  Index height, width;
-  struct {
-    Copy straight, transposed;
-  } outputs[2];
-};
+constexpr int kBlocksPerSm = (kGated ? 2 : 3) - (INPUT == float32);
 
 // The tile that this block of threads works on, and this thread's place in it.
 struct Place {
@@ -46,13 +37,13 @@ struct Place {
   __device__ Place(Index height, Index width)
       : height(height),
         width(width),
-        tiles_down((height + kSide - 1) / kSide),
-        tiles_across((width + kSide - 1) / kSide),
+        tiles_down((height + kTileSize - 1) / kTileSize),
+        tiles_across((width + kTileSize - 1) / kTileSize),
         matrix(blockIdx.x / unsigned(tiles_across * tiles_down)),
         down(blockIdx.x / unsigned(tiles_across) % unsigned(tiles_down)),
         across(blockIdx.x % unsigned(tiles_across)),
-        y(threadIdx.x / kLanes),
-        x(threadIdx.x % kLanes) {}
+        y(threadIdx.x / kThreadsPerSide),
+        x(threadIdx.x % kThreadsPerSide) {}
 };
 
 // ---- Conversions. NVRTC has no headers for the narrow types.
@@ -91,7 +82,7 @@ __device__ Bits Encode(float low, float high) {
 // ---- Reading.
 
 struct Elements {
-  Bits words[kOwn][kWords];
+  Bits words[kFragmentSize][kWords];
 
   __device__ float operator()(int row, int column) const {
     if constexpr (INPUT == float32) return __uint_as_float(words[row][column]);
@@ -112,14 +103,15 @@ struct Elements {
 
 // Beyond the matrix's edge there are zeros, which become the padding.
 __device__ Elements Load(const void* input, const Place& at) {
-  constexpr int kBytes = kWords * 4 / kOwn;
-  const Index top = at.down * kSide + at.y * kOwn, left = at.across * kSide + at.x * kOwn;
+  constexpr int kBytes = kWords * 4 / kFragmentSize;
+  const Index top = at.down * kTileSize + at.y * kFragmentSize,
+              left = at.across * kTileSize + at.x * kFragmentSize;
   const char* first =
       (const char*)input + ((at.matrix * at.height + top) * at.width + left) * kBytes;
   Elements own = {};
-  if (at.width % kOwn == 0 && Index(input) % 16 == 0) {
+  if (at.width % kFragmentSize == 0 && Index(input) % 16 == 0) {
 #pragma unroll
-    for (int i = 0; i < kOwn; ++i) {
+    for (int i = 0; i < kFragmentSize; ++i) {
       if (top + i >= at.height || left >= at.width) continue;
 #pragma unroll
       for (int j = 0; j < kWords; j += 4) {
@@ -131,9 +123,9 @@ __device__ Elements Load(const void* input, const Place& at) {
     return own;
   }
 #pragma unroll
-  for (int i = 0; i < kOwn; ++i) {
+  for (int i = 0; i < kFragmentSize; ++i) {
 #pragma unroll
-    for (int j = 0; j < kOwn; ++j) {
+    for (int j = 0; j < kFragmentSize; ++j) {
       if (top + i >= at.height || left + j >= at.width) continue;
       const char* element = first + (i * at.width + j) * kBytes;
       if constexpr (INPUT == float32) {
@@ -148,39 +140,22 @@ __device__ Elements Load(const void* input, const Place& at) {
 
 // ---- Gating. `jax_ltgemm/_fp8/gating.py` defines it.
 
-struct Activated {
-  float value, slope;
-};
-
-// SiLU and GELU's tanh form are both z * sigmoid(u).
-__device__ Activated Activate(float z) {
-  if constexpr (ACTIVATION == relu) return {z < 0 ? 0 : z, z > 0 ? 1.f : 0.f};
-  constexpr float kLinear = 1.5957691216f, kCubic = kLinear * 0.044715f;
-  const float u = ACTIVATION == silu ? z : z * (kLinear + kCubic * z * z);
-  const float du = ACTIVATION == silu ? 1 : kLinear + 3 * kCubic * z * z;
-  float power, sigmoid;
-  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(-1.4426950409f * u));
-  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(sigmoid) : "f"(1 + power));
-  const float value = z * sigmoid;
-  // Beyond 128 the sigmoid is exactly 0 or 1, and so is the derivative. The formula would multiply
-  // 0 by infinity once z or z * z is infinite. A NaN fails the comparison and stays NaN.
-  return {value, fabsf(z) > 128 ? sigmoid : sigmoid + value * (1 - sigmoid) * du};
-}
-
 // The elements of each output.
 __device__ void Make(const Arguments& arguments, const Place& at, Elements (&own)[OUTPUTS]) {
   own[0] = Load(arguments.input, at);
-  if constexpr (ACTIVATION != none) {
+  if constexpr (kGated) {
     const Elements gate = Load(arguments.gate, at);
     Elements &x = own[0], &up = own[OUTPUTS - 1];
     if constexpr (OUTPUTS == 2) up = Load(arguments.up, at);
 #pragma unroll
-    for (int i = 0; i < kOwn; ++i) {
+    for (int i = 0; i < kFragmentSize; ++i) {
 #pragma unroll
-      for (int j = 0; j < kOwn; j += 2) {
-        const Activated low = Activate(gate(i, j)), high = Activate(gate(i, j + 1));
+      for (int j = 0; j < kFragmentSize; j += 2) {
+        const Activated low = activations::ACTIVATION(gate(i, j)),
+                        high = activations::ACTIVATION(gate(i, j + 1));
         if constexpr (OUTPUTS == 2) {
-          up.Set(i, j, x(i, j) * up(i, j) * low.slope, x(i, j + 1) * up(i, j + 1) * high.slope);
+          up.Set(i, j, x(i, j) * up(i, j) * low.derivative,
+                 x(i, j + 1) * up(i, j + 1) * high.derivative);
         }
         x.Set(i, j, x(i, j) * low.value, x(i, j + 1) * high.value);
       }
@@ -198,13 +173,13 @@ __device__ Bits LargestInLine(const Elements& own, int line) {
   Bits most = 0;
   if constexpr (INPUT == float32) {
 #pragma unroll
-    for (int i = 0; i < kOwn; ++i) {
+    for (int i = 0; i < kFragmentSize; ++i) {
       most = max(most, Magnitude(kByColumn ? own(i, line) : own(line, i)));
     }
     return most;
   }
 #pragma unroll
-  for (int i = 0; i < (kByColumn ? kOwn : kWords); ++i) {
+  for (int i = 0; i < (kByColumn ? kFragmentSize : kWords); ++i) {
     most = __vmaxu2(most, (kByColumn ? own.words[i][line / 2] : own.words[line][i]) & 0x7fff7fff);
   }
   if constexpr (kByColumn) return Magnitude(Unpack(most, line % 2));
@@ -214,23 +189,24 @@ __device__ Bits LargestInLine(const Elements& own, int line) {
 // For thread t < 128, the largest magnitude in the tile's row t or column t, or in all of it.
 template <Tile kTile>
 __device__ float Largest(const Elements& own, const Place& at) {
-  __shared__ Bits partial[kLanes][kSide + 1];
-  __shared__ Bits of_warp[kSide / 32];
+  __shared__ Bits partial[kThreadsPerSide][kTileSize + 1];
+  __shared__ Bits of_warp[kTileSize / 32];
   constexpr bool kByColumn = kTile != row_blocks;
   __syncthreads();
 #pragma unroll
-  for (int i = 0; i < kOwn; ++i) {
+  for (int i = 0; i < kFragmentSize; ++i) {
     const Bits most = LargestInLine<kByColumn>(own, i);
-    (kByColumn ? partial[at.y][at.x * kOwn + i] : partial[at.x][at.y * kOwn + i]) = most;
+    (kByColumn ? partial[at.y][at.x * kFragmentSize + i]
+               : partial[at.x][at.y * kFragmentSize + i]) = most;
   }
   __syncthreads();
   Bits most = 0;
-  if (threadIdx.x < kSide) {
+  if (threadIdx.x < kTileSize) {
 #pragma unroll
-    for (int lane = 0; lane < kLanes; ++lane) most = max(most, partial[lane][threadIdx.x]);
+    for (int lane = 0; lane < kThreadsPerSide; ++lane) most = max(most, partial[lane][threadIdx.x]);
   }
   if constexpr (kTile == squares) {
-    if (threadIdx.x < kSide) {
+    if (threadIdx.x < kTileSize) {
       most = __reduce_max_sync(0xffffffff, most);
       if (threadIdx.x % 32 == 0) of_warp[threadIdx.x / 32] = most;
     }
@@ -243,8 +219,8 @@ __device__ float Largest(const Elements& own, const Place& at) {
 // Where the scale of the tile's row t or column t is kept, for thread t. Null if it has none.
 template <Tile kTile, bool kTransposed>
 __device__ float* ScaleAddress(float* scales, const Place& at) {
-  const Index row = at.down * kSide + threadIdx.x, column = at.across * kSide + threadIdx.x;
-  if (threadIdx.x >= kSide) return nullptr;
+  const Index row = at.down * kTileSize + threadIdx.x, column = at.across * kTileSize + threadIdx.x;
+  if (threadIdx.x >= kTileSize) return nullptr;
   if ((kTile == rows || kTile == row_blocks) && row >= at.height) return nullptr;
   if ((kTile == columns || kTile == column_blocks) && column >= at.width) return nullptr;
   switch (kTile) {
@@ -292,34 +268,35 @@ __device__ void Measure(const Elements& own, const Place& at, float* maxima) {
 // ---- Writing.
 
 __device__ void Store(const Copy& copy, Index row, Index column, uint2 codes) {
-  unsigned char* first = copy.data + row * copy.length + column;
-  if ((copy.length | Index(copy.data)) % kOwn == 0) {
-    if (column < copy.length) *(uint2*)first = codes;
+  unsigned char* first = copy.data + row * copy.row_length + column;
+  if ((copy.row_length | Index(copy.data)) % kFragmentSize == 0) {
+    if (column < copy.row_length) *(uint2*)first = codes;
     return;
   }
 #pragma unroll
-  for (int j = 0; j < kOwn; ++j) {
-    if (column + j < copy.length) first[j] = (j < 4 ? codes.x : codes.y) >> j % 4 * 8;
+  for (int j = 0; j < kFragmentSize; ++j) {
+    if (column + j < copy.row_length) first[j] = (j < 4 ? codes.x : codes.y) >> j % 4 * 8;
   }
 }
 
 template <Type kType, Tile kTile, bool kTransposed>
 __device__ void Write(const Elements& own, const Place& at, const Copy& copy) {
-  __shared__ float factors[kSide];
+  __shared__ float factors[kTileSize];
   const float scale = FindScale<kType, kTile, kTransposed>(own, at, copy.scale);
-  if (threadIdx.x < kSide) factors[threadIdx.x] = 1 / scale;
+  if (threadIdx.x < kTileSize) factors[threadIdx.x] = 1 / scale;
   __syncthreads();
 
   constexpr bool kByColumn = kTile == columns || kTile == column_blocks;
-  float factor[kOwn];
+  float factor[kFragmentSize];
 #pragma unroll
-  for (int i = 0; i < kOwn; ++i) factor[i] = factors[(kByColumn ? at.x : at.y) * kOwn + i];
+  for (int i = 0; i < kFragmentSize; ++i)
+    factor[i] = factors[(kByColumn ? at.x : at.y) * kFragmentSize + i];
 
   // The codes of this thread's part of one of the copy's rows.
   const auto encode = [&](int line) {
-    Bits pairs[kOwn / 2];
+    Bits pairs[kFragmentSize / 2];
 #pragma unroll
-    for (int j = 0; j < kOwn; j += 2) {
+    for (int j = 0; j < kFragmentSize; j += 2) {
       const auto scaled = [&](int step) {
         const int row = kTransposed ? step : line, column = kTransposed ? line : step;
         return own(row, column) * factor[kByColumn ? column : row];
@@ -330,19 +307,20 @@ __device__ void Write(const Elements& own, const Place& at, const Copy& copy) {
   };
 
   // Threads swap places across the diagonal. The XOR spreads them over the memory's banks.
-  __shared__ uint2 swapped[kTransposed ? kSide : 1][kLanes];
+  __shared__ uint2 swapped[kTransposed ? kTileSize : 1][kThreadsPerSide];
   if constexpr (kTransposed) {
 #pragma unroll
-    for (int i = 0; i < kOwn; ++i) swapped[at.x * kOwn + i][at.y ^ at.x] = encode(i);
+    for (int i = 0; i < kFragmentSize; ++i)
+      swapped[at.x * kFragmentSize + i][at.y ^ at.x] = encode(i);
     __syncthreads();
   }
   const Index lines = kTransposed ? at.width : at.height;
-  const Index top = (kTransposed ? at.across : at.down) * kSide + at.y * kOwn;
-  const Index left = (kTransposed ? at.down : at.across) * kSide + at.x * kOwn;
+  const Index top = (kTransposed ? at.across : at.down) * kTileSize + at.y * kFragmentSize;
+  const Index left = (kTransposed ? at.down : at.across) * kTileSize + at.x * kFragmentSize;
 #pragma unroll
-  for (int i = 0; i < kOwn; ++i) {
+  for (int i = 0; i < kFragmentSize; ++i) {
     if (top + i >= lines) continue;
-    const uint2 codes = kTransposed ? swapped[at.y * kOwn + i][at.y ^ at.x] : encode(i);
+    const uint2 codes = kTransposed ? swapped[at.y * kFragmentSize + i][at.y ^ at.x] : encode(i);
     Store(copy, at.matrix * lines + top + i, left, codes);
   }
 }

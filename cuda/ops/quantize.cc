@@ -2,7 +2,8 @@
 
 #include <limits>
 
-#include "jit/compiler.h"
+#include "jit/loader.h"
+#include "kernels/quantize.h"
 
 namespace ltgemm {
 namespace {
@@ -27,20 +28,7 @@ struct QuantizerCall {
   void Run(CUstream stream) const;
 };
 
-// As in quantize.cu.
-constexpr int64_t kSide = 128, kThreads = 256;
-struct CopyArgument {
-  void* data;
-  void* scale;
-  int64_t length;
-};
-struct Arguments {
-  const void *input, *gate, *up;
-  int64_t height, width;
-  CopyArgument copies[2][2];
-};
-
-int64_t Tiles(int64_t length) { return (length + kSide - 1) / kSide; }
+int64_t Tiles(int64_t length) { return (length + quantizer::kTileSize - 1) / quantizer::kTileSize; }
 
 int64_t CountScales(std::string_view tile, int64_t height, int64_t width) {
   if (tile == "whole") return 1;
@@ -56,7 +44,8 @@ void Require(bool condition, const char* what) {
   if (!condition) throw Failure(std::string("the quantiser's ") + what);
 }
 
-CopyArgument Describe(const QuantizerCall& call, const QuantizerCall::Copy& copy, bool transposed) {
+quantizer::Copy Describe(const QuantizerCall& call, const QuantizerCall::Copy& copy,
+                         bool transposed) {
   const std::string_view tile = transposed ? call.transposed_tile : call.straight_tile;
   if (tile == "absent") return {};
   const auto& [data, scale] = copy;
@@ -65,14 +54,15 @@ CopyArgument Describe(const QuantizerCall& call, const QuantizerCall::Copy& copy
   Require(scale.rank == 3 && scale.type->name == "float32" && scale.dims[0] == count &&
               scale.rows() * scale.columns() == CountScales(tile, height, width),
           "scales do not fit its input");
-  if (call.kernel == "measure") return {nullptr, scale.pointer, 0};
+  float* const scales = static_cast<float*>(scale.pointer);
+  if (call.kernel == "measure") return {nullptr, scales, 0};
 
   const int64_t lines = transposed ? width : height, length = transposed ? height : width;
   Require(data.rank == 3 && data.type->bytes == 1 && data.dims[0] == count &&
               data.rows() == lines && data.columns() >= length &&
               Tiles(data.columns()) == Tiles(length),
           "result does not fit its input");
-  return {data.pointer, scale.pointer, data.columns()};
+  return {static_cast<unsigned char*>(data.pointer), scales, data.columns()};
 }
 
 bool IsLike(const Buffer& a, const Buffer& b) {
@@ -114,20 +104,22 @@ void QuantizerCall::Run(CUstream stream) const {
   Require(input.rank == 3, "input needs three axes");
   Require(activation == "none" ? !up : IsLike(gate, input) && (!up || IsLike(up, input)),
           "inputs do not agree");
-  Arguments arguments{input.pointer, gate.pointer, up.pointer, input.rows(), input.columns(), {}};
+  quantizer::Arguments arguments{input.pointer, gate.pointer,    up.pointer,
+                                 input.rows(),  input.columns(), {}};
   for (int i = 0; i < (up ? 2 : 1); ++i) {
-    arguments.copies[i][0] = Describe(*this, outputs[i].straight, false);
-    arguments.copies[i][1] = Describe(*this, outputs[i].transposed, true);
+    arguments.outputs[i].straight = Describe(*this, outputs[i].straight, false);
+    arguments.outputs[i].transposed = Describe(*this, outputs[i].transposed, true);
   }
   const int64_t blocks = input.dims[0] * Tiles(input.rows()) * Tiles(input.columns());
   Require(blocks <= std::numeric_limits<int32_t>::max(), "input has 2**31 tiles or more");
   if (blocks == 0) return;
 
-  const CUfunction function = FindKernel("ltgemm_" + std::string(kernel), ChooseVariant(*this));
+  const CUfunction function =
+      FindKernel("quantize.cu", "ltgemm_" + std::string(kernel), ChooseVariant(*this));
   void* parameters[] = {&arguments};
-  Check(
-      Cuda().cuLaunchKernel(function, blocks, 1, 1, kThreads, 1, 1, 0, stream, parameters, nullptr),
-      "launching the quantiser");
+  Check(Cuda().cuLaunchKernel(function, blocks, 1, 1, quantizer::kThreads, 1, 1, 0, stream,
+                              parameters, nullptr),
+        "launching the quantiser");
 }
 
 }  // namespace

@@ -14,15 +14,8 @@ std::atomic<int> cuda_major{0};
 // Where there are none beside it, NVRTC looks for itself and reports what it misses.
 const Nvrtc* OpenNvrtc() {
   const Nvrtc* nvrtc = new Nvrtc("libnvrtc.so." + std::to_string(cuda_major));
-  int major, minor;
-  Dl_info place;
-  if (nvrtc->nvrtcVersion(&major, &minor) == NVRTC_SUCCESS &&
-      dladdr(reinterpret_cast<void*>(nvrtc->nvrtcVersion), &place)) {
-    const std::string path = place.dli_fname;
-    const std::string builtins = path.substr(0, path.rfind('/') + 1) + "libnvrtc-builtins.so." +
-                                 std::to_string(major) + "." + std::to_string(minor);
-    dlopen(builtins.c_str(), RTLD_NOW | RTLD_LOCAL);
-  }
+  const std::string path = nvrtc->Path(), directory = path.substr(0, path.rfind('/') + 1);
+  dlopen((directory + "libnvrtc-builtins.so." + nvrtc->Version()).c_str(), RTLD_NOW | RTLD_LOCAL);
   return nvrtc;
 }
 
@@ -37,6 +30,17 @@ void* SharedLibrary::Find(const char* symbol) const {
   void* address = dlsym(handle_, symbol);
   if (!address) throw Failure(soname_ + " is too old: it has no " + symbol);
   return address;
+}
+
+std::string Nvrtc::Version() const {
+  int major = 0, minor = 0;
+  nvrtcVersion(&major, &minor);  // It fails only for null pointers.
+  return std::to_string(major) + "." + std::to_string(minor);
+}
+
+std::string Nvrtc::Path() const {
+  Dl_info info;
+  return dladdr(reinterpret_cast<void*>(nvrtcVersion), &info) ? info.dli_fname : "";
 }
 
 void SelectCuda(int major) { cuda_major = major; }

@@ -71,6 +71,9 @@ struct Nvrtc : SharedLibrary {
   LTGEMM_IMPORT(nvrtcGetProgramLog);
   LTGEMM_IMPORT(nvrtcGetProgramLogSize);
   LTGEMM_IMPORT(nvrtcVersion);
+
+  std::string Version() const;  // Major and minor, such as "13.0".
+  std::string Path() const;     // The file that the library was loaded from.
 };
 
 struct Driver : SharedLibrary {

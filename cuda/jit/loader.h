@@ -1,0 +1,21 @@
+// Loads our kernels onto the current device, compiling each variant when it is first needed.
+#pragma once
+
+#include <string>
+
+#include "jit/compiler.h"
+#include "runtime/libraries.h"
+
+namespace ltgemm {
+
+enum class Target {
+  kPlain,                 // Such as sm_90.
+  kArchitectureSpecific,  // Such as sm_90a, which instructions like wgmma need.
+};
+
+// The `extern "C"` kernel `name` of a file of `kernels/`. It stays loaded for the life of the
+// process. This may be called while a stream is being captured.
+CUfunction FindKernel(const std::string& file, const std::string& name, const Macros& macros,
+                      Target target = Target::kPlain);
+
+}  // namespace ltgemm
