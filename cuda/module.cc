@@ -1,4 +1,4 @@
-// The Python module. `jax_ltgemm/_extension.pyi` documents it.
+// The Python bindings. `jax_ltgemm/_extension.pyi` documents them.
 #include <nanobind/nanobind.h>
 #include <nanobind/stl/map.h>
 #include <nanobind/stl/optional.h>
@@ -38,6 +38,7 @@ class DeviceScope {
   CUdevice device_;
 };
 
+// Runs `function` on a call that Python describes, on the given GPU and without the GIL.
 template <auto function>
 auto OnCall(int ordinal, const Arrays& arrays, const nb::dict& attributes) {
   const Call call = ReadCall(arrays, attributes);
@@ -50,9 +51,9 @@ auto OnCall(int ordinal, const Arrays& arrays, const nb::dict& attributes) {
   }
 }
 
-Model ModelOf(int ordinal) {
+GpuModel ModelOf(int ordinal) {
   const DeviceScope scope(ordinal);
-  return CurrentModel();
+  return CurrentGpuModel();
 }
 
 std::string AdoptOn(int ordinal, const nb::dict& fields, const Configuration& configuration) {

@@ -1,18 +1,23 @@
+"""The compiled extension, whose bindings are in `cuda/module.cc`.
+
+Functions raise `RuntimeError` when a library fails. An `ordinal` is CUDA's index of a GPU.
+"""
+
 from collections.abc import Sequence
 from typing import Any, Literal, TypeAlias
 
-# By the buffer's name: its type, its shape, and its address or 0.
+# Each buffer's dtype, shape and device address (0 if it has none), by the buffer's name.
 _Arrays: TypeAlias = dict[str, tuple[str, tuple[int, ...], int]]
 # A GPU's name and its number of multiprocessors.
 _Model: TypeAlias = tuple[str, int]
-# As in the entries of a tuning file.
-_Problem: TypeAlias = dict[str, Any]
+# One launch's sizes, types and settings, and an algorithm's configuration, as in a tuning file.
+_Launch: TypeAlias = dict[str, Any]
 _Algorithm: TypeAlias = dict[str, int]
 # Half-open ranges, each [first, end).
 _Ranges: TypeAlias = Sequence[tuple[int, int]]
 
 class Candidate:
-    """An algorithm that passed cuBLASLt's check and our guards."""
+    """An algorithm that passed cuBLASLt's check and our guards against its known faults."""
 
     description: str
     configuration: _Algorithm
@@ -56,24 +61,30 @@ def set_known_faults(rows: Sequence[tuple[str, _Ranges, _Ranges, str]], /) -> No
     """
 
 def select_cuda(major: int, /) -> None:
-    """Names the CUDA version whose libraries are opened on first use."""
+    """Sets the CUDA major version whose cuBLASLt and NVRTC are loaded on first use."""
 
 def cublas_version() -> int:
-    """Opens cuBLASLt and returns its version, as major * 10000 + minor * 100 + patch."""
+    """Loads cuBLASLt and returns its version, as major * 10000 + minor * 100 + patch."""
 
 def model(ordinal: int, /) -> _Model:
-    """What this GPU shares with all others that use its choices."""
+    """This GPU's model. GPUs of the same model share their autotuned algorithms."""
 
 def candidates(ordinal: int, arrays: _Arrays, attributes: dict[str, Any], /) -> list[Candidate]:
-    """Those for a call, in the order that `Tuning.algorithm` indexes."""
+    """The algorithms that can run a call, in the order that `Tuning.algorithm` indexes."""
 
 def time_candidates(
     ordinal: int, arrays: _Arrays, attributes: dict[str, Any], /
 ) -> list[list[float]]:
-    """Runs the call on these addresses. For each candidate, the microseconds of several runs."""
+    """Runs the call on these addresses, and returns each candidate's times in microseconds."""
 
-def adopt(ordinal: int, problem: _Problem, algorithm: _Algorithm, /) -> str:
-    """Makes the algorithm the choice for this model of GPU. Returns why it cannot, or nothing."""
+def adopt(ordinal: int, launch: _Launch, algorithm: _Algorithm, /) -> str:
+    """Makes all GPUs of this model use the algorithm for this launch.
 
-def choices() -> list[tuple[_Model, _Problem, _Algorithm, Literal["first", "timed", "loaded"]]]:
-    """Every choice for a problem with `autotune`, and how it came about."""
+    Returns "" on success, and otherwise the reason.
+    """
+
+def choices() -> list[tuple[_Model, _Launch, _Algorithm, Literal["first", "timed", "loaded"]]]:
+    """The algorithm chosen for each launch with `autotune` so far, and how it was chosen.
+
+    It is the first candidate, the fastest when timed, or one loaded from a tuning file.
+    """

@@ -7,18 +7,21 @@
 namespace ltgemm {
 namespace {
 
-constexpr int kFewestRounds = 3;
-constexpr int kMostRounds = 15;
+constexpr int kMinRounds = 3;
+constexpr int kMaxRounds = 15;
 constexpr float kBudgetMicroseconds = 50e3;
-// After the fewest rounds, a candidate this many times slower than the best is timed no further.
-constexpr float kHopeless = 1.25;
+// After the minimum number of rounds, a candidate that takes this many times as long as the best is
+// dropped.
+constexpr float kDropRatio = 1.25;
 
-// At the power limit: how many are timed again, how far behind they may be, and how often.
-constexpr size_t kMostFinalists = 6;
-constexpr float kWithinReach = 1.08;
+// A power-limited product's best candidates are timed again under sustained load. These say how
+// many at most, how much slower than the best they may be, and for how many rounds.
+constexpr size_t kMaxFinalists = 6;
+constexpr float kFinalistRatio = 1.08;
 constexpr int kFinalRounds = 3;
 
-struct Runner {
+// A candidate and its timings. `microseconds` is their median.
+struct Trial {
   Candidate candidate;
   Work run;
   std::vector<float> samples;
@@ -35,48 +38,48 @@ float Median(std::vector<float> samples) {
   return samples[(samples.size() - 1) / 2];
 }
 
-std::vector<Work> Runs(const std::vector<Runner>& runners) {
+std::vector<Work> Runs(const std::vector<Trial>& trials) {
   std::vector<Work> runs;
-  for (const Runner& runner : runners) runs.push_back(runner.run);
+  for (const Trial& trial : trials) runs.push_back(trial.run);
   return runs;
 }
 
-void Rank(std::vector<Runner>& runners) {
-  std::stable_sort(runners.begin(), runners.end(), [](const Runner& a, const Runner& b) {
-    return a.microseconds < b.microseconds;
-  });
+void SortByTime(std::vector<Trial>& trials) {
+  std::stable_sort(trials.begin(), trials.end(),
+                   [](const Trial& a, const Trial& b) { return a.microseconds < b.microseconds; });
 }
 
-void DropSlowerThan(float ratio, std::vector<Runner>& ranked) {
+void DropSlowerThan(float ratio, std::vector<Trial>& ranked) {
   while (ranked.back().microseconds > ratio * ranked.front().microseconds) ranked.pop_back();
 }
 
-// Candidates take turns, so that a drifting clock favours none.
-void RaceCold(const Timer& timer, std::vector<Runner>& runners) {
+// Each round times every candidate once, so that drift in the clock speed favours none of them.
+void RankWithColdCache(const Timer& timer, std::vector<Trial>& trials) {
   float spent = 0;
-  for (int round = 0; round < kMostRounds; ++round) {
-    if (round >= kFewestRounds) {
-      DropSlowerThan(kHopeless, runners);
-      if (spent > kBudgetMicroseconds || runners.size() == 1) return;
+  for (int round = 0; round < kMaxRounds; ++round) {
+    if (round >= kMinRounds) {
+      DropSlowerThan(kDropRatio, trials);
+      if (spent > kBudgetMicroseconds || trials.size() == 1) return;
     }
-    const std::vector<float> times = timer.Cold(Runs(runners));
-    for (size_t i = 0; i < runners.size(); ++i) {
-      runners[i].samples.push_back(times[i]);
-      runners[i].microseconds = Median(runners[i].samples);
+    const std::vector<float> times = timer.TimeCold(Runs(trials));
+    for (size_t i = 0; i < trials.size(); ++i) {
+      trials[i].samples.push_back(times[i]);
+      trials[i].microseconds = Median(trials[i].samples);
       spent += times[i];
     }
-    Rank(runners);
+    SortByTime(trials);
   }
 }
 
-void RaceAtPowerLimit(const Timer& timer, std::vector<Runner>& runners) {
-  DropSlowerThan(kWithinReach, runners);
-  runners.resize(std::min(runners.size(), kMostFinalists));
-  if (runners.size() == 1) return;
-  const auto samples = timer.Sustained(Runs(runners), runners[0].microseconds, kFinalRounds);
-  // The clock dips now and then, which must not count against the one whose turn it is.
-  for (size_t i = 0; i < runners.size(); ++i) runners[i].microseconds = Median(samples[i]);
-  Rank(runners);
+void RankAtPowerLimit(const Timer& timer, std::vector<Trial>& trials) {
+  DropSlowerThan(kFinalistRatio, trials);
+  trials.resize(std::min(trials.size(), kMaxFinalists));
+  if (trials.size() == 1) return;
+  const auto samples = timer.TimeSustained(Runs(trials), trials[0].microseconds, kFinalRounds);
+  // The clock speed dips now and then. The median keeps that from counting against whichever
+  // candidate was running.
+  for (size_t i = 0; i < trials.size(); ++i) trials[i].microseconds = Median(samples[i]);
+  SortByTime(trials);
 }
 
 }  // namespace
@@ -84,30 +87,31 @@ void RaceAtPowerLimit(const Timer& timer, std::vector<Runner>& runners) {
 std::optional<Candidate> FindFastest(Matmul& matmul, const std::vector<Candidate>& candidates,
                                      const Pointers& pointers, const HostScalars& host_scalars,
                                      CUstream stream) {
-  // A product in place would add to its own c on every run, so it is timed on another result.
+  // A product whose result overwrites c would accumulate into c on every run, so it is timed with a
+  // temporary result.
   const bool in_place = pointers[kC] == pointers[kD];
-  const Scratch result(in_place ? ResultBytes(matmul.launch()) : 0, stream);
+  const ScratchMemory result(in_place ? ResultBytes(matmul.launch()) : 0, stream);
   if (in_place && !result.address()) return {};
   Pointers timed = pointers;
   if (in_place) timed[kD] = reinterpret_cast<void*>(result.address());
 
-  // A first launch loads the kernel, before the timer takes its memory. cuBLASLt's check does not
-  // promise that it succeeds, and one candidate that runs is enough.
-  std::vector<Runner> runners;
+  // Run each candidate once to load its kernel, before the timer allocates its memory. A launch can
+  // fail even though cuBLASLt's check passed. That is an error only if every candidate fails.
+  std::vector<Trial> trials;
   for (const Candidate& candidate : candidates) {
     const Work run = [&] { matmul.Run(candidate.algorithm, timed, host_scalars, stream); };
     try {
       run();
-      runners.push_back({candidate, run, {}, 0});
+      trials.push_back({candidate, run, {}, 0});
     } catch (const Failure&) {
-      if (runners.empty() && &candidate == &candidates.back()) throw;
+      if (trials.empty() && &candidate == &candidates.back()) throw;
     }
   }
 
   const Timer timer(stream);
-  RaceCold(timer, runners);
-  if (IsBoundByPower(matmul.launch())) RaceAtPowerLimit(timer, runners);
-  return runners.front().candidate;
+  RankWithColdCache(timer, trials);
+  if (IsPowerLimited(matmul.launch())) RankAtPowerLimit(timer, trials);
+  return trials.front().candidate;
 }
 
 }  // namespace ltgemm

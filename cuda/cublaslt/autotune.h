@@ -1,4 +1,4 @@
-// Times candidate algorithms on a call's own buffers.
+// Autotuning: times the candidate algorithms on the buffers of a real call.
 #pragma once
 
 #include <optional>
@@ -8,8 +8,9 @@
 
 namespace ltgemm {
 
-// Nothing if there is no memory to time them in. Synchronises the stream, so it must not be
-// capturing. Writes only the results, which the caller's own launch then overwrites.
+// Returns the fastest candidate, or nothing if there is not enough free memory to time them. It
+// synchronises the stream, which must not be capturing. It writes only to the call's results and
+// workspace, which the caller's real launch then overwrites.
 std::optional<Candidate> FindFastest(Matmul& matmul, const std::vector<Candidate>& candidates,
                                      const Pointers& pointers, const HostScalars& host_scalars,
                                      CUstream stream);

@@ -72,7 +72,7 @@ std::string_view ComputeName(int64_t compute) { return NameOf(kComputes, compute
 std::string_view EpilogueName(int64_t epilogue) { return NameOf(kEpilogues, epilogue); }
 std::string_view ScaleModeName(int64_t mode) { return NameOf(kScaleModes, mode); }
 
-Pointers UnusedPointers() {
+Pointers PlaceholderPointers() {
   Pointers pointers;
   pointers.fill(reinterpret_cast<void*>(256));
   return pointers;

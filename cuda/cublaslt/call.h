@@ -1,4 +1,5 @@
-// One FFI call as Python wrote it. `jax_ltgemm/_call.py` documents its buffers and attributes.
+// One call of the matmul handler, decoded. `jax_ltgemm/_backends/cublaslt/call.py` documents its
+// buffers and attributes.
 #pragma once
 
 #include <algorithm>
@@ -11,7 +12,8 @@
 
 namespace ltgemm {
 
-// The role of a buffer.
+// The role of a buffer in the call. The order matters: slots up to kAux may vary within a strided
+// batch, and kWorkspace comes last because it is not a matrix.
 enum Slot {
   kX,
   kW,
@@ -33,14 +35,17 @@ Slot FindSlot(std::string_view name);
 std::string_view SlotName(Slot slot);
 
 using Pointers = std::array<void*, kSlots>;
-// For asking about algorithms: aligned as XLA's buffers are, and never followed.
-Pointers UnusedPointers();
+// Stand-ins for listing algorithms when there are no real buffers. They are aligned like XLA's
+// buffers and are never dereferenced.
+Pointers PlaceholderPointers();
 
-// Host alpha, then host beta: 16 bytes each, already in cuBLASLt's scale type.
+// alpha and then beta, when they are passed from the host. Each takes 16 bytes and is already in
+// cuBLASLt's scale type.
 struct alignas(16) HostScalars {
   std::array<int64_t, 4> words;
 };
 
+// These convert between the names that Python uses and cuBLASLt's enumerators.
 int64_t FindCompute(std::string_view name);
 int64_t FindEpilogue(std::string_view name);
 int64_t FindScaleMode(std::string_view name);
@@ -48,14 +53,16 @@ std::string_view ComputeName(int64_t compute);
 std::string_view EpilogueName(int64_t epilogue);
 std::string_view ScaleModeName(int64_t mode);
 
-// The attributes that bear on which algorithm runs. All are integers, to serve as a cache key.
+// The attributes that affect the choice of algorithm. All are integers, so that they can be part of
+// a cache key.
 struct Settings {
   int64_t x_transposed, w_transposed;
   int64_t compute, fast_accumulation, epilogue, x_scale_mode, w_scale_mode;
   int64_t workspace_limit, sm_count;
-  int64_t autotune = 1, algorithm = -1;  // As in a tuning file, which has only the fields above.
+  // A tuning file stores only the fields above, and its entries get these defaults.
+  int64_t autotune = 1, algorithm = -1;
 
-  // `source` has Integer(name) and Text(name), over XLA's attributes or a Python dictionary.
+  // `source` is an FfiCall or a wrapped Python dictionary. Both have Integer(name) and Text(name).
   template <typename Source>
   void Read(const Source& source) {
     x_transposed = source.Integer("x_transposed");
@@ -75,9 +82,9 @@ struct Call {
   Pointers pointers{};
   HostScalars host_scalars{};
   Settings settings{};
-  bool may_time = false;
-  int64_t strided_axis = -1;
-  int64_t max_rows = 0;
+  bool may_time = false;      // Whether autotuning may run the candidates.
+  int64_t strided_axis = -1;  // The batch axis that one launch covers, or -1 for none.
+  int64_t max_rows = 0;       // The most rows of the result that one launch covers.
 
   template <typename Source>
   void ReadAttributes(const Source& source) {
@@ -92,7 +99,7 @@ struct Call {
     std::copy(words.begin(), words.end(), host_scalars.words.begin());
   }
 
-  // Shapes, types, epilogue and library version, for error messages.
+  // Describes the shapes, types, epilogue and library version, for error messages.
   std::string ToString() const;
 };
 

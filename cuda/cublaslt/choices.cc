@@ -9,24 +9,28 @@
 namespace ltgemm {
 namespace {
 
-using Key = std::pair<Model, Launch>;
-// Choices are kept for good. The map's node and the GPU's name add about 80 bytes.
+using Key = std::pair<GpuModel, Launch>;
+// Choices are never evicted, so each must stay small. The map's node and the GPU's name add about
+// 80 bytes to this.
 static_assert(sizeof(Key) + sizeof(Choice) <= 800);
 
 struct Table {
   std::mutex mutex;
   std::map<Key, Choice> choices;
-  // Timings on one GPU would disturb each other. A lock for all GPUs could deadlock, since loading
-  // a kernel can wait for a collective that another GPU's thread has yet to join.
+  // Concurrent timings on one GPU would disturb each other, so each GPU has a lock. A single lock
+  // for all GPUs could deadlock, because loading a kernel can wait for a collective that another
+  // GPU's thread has yet to join.
   std::map<CUdevice, std::mutex> timing;
 };
 
-// Never destroyed: XLA's threads may outlive static destructors.
+// Never destroyed, because XLA's threads may outlive static destructors.
 Table& table = *new Table;
 
 Key KeyOf(Launch launch) {
-  launch.workspace_bytes = 0;  // The limit is in the settings. Lowering trims it as it can.
-  return {CurrentModel(), launch};
+  // Lowering shrinks the workspace where it can, so its size is left out of the key. The user's
+  // limit is in the settings.
+  launch.workspace_bytes = 0;
+  return {CurrentGpuModel(), launch};
 }
 
 std::optional<Choice> Find(const Key& key) {
@@ -35,7 +39,7 @@ std::optional<Choice> Find(const Key& key) {
   return found == table.choices.end() ? std::nullopt : std::optional(found->second);
 }
 
-// Returns the choice that stands, which is the first to be published.
+// Records the choice unless another thread got there first, and returns the one that is recorded.
 Choice Publish(const Key& key, const Choice& choice) {
   const std::lock_guard lock(table.mutex);
   return table.choices.try_emplace(key, choice).first->second;
@@ -46,10 +50,11 @@ std::mutex& TimingMutex() {
   return table.timing[CurrentDevice()];
 }
 
-// The candidates that the call's `Tuning` allows and its workspace can hold.
-std::vector<Candidate> Shortlist(const Matmul& matmul) {
+// The candidates that the call's `Tuning` allows and that fit in its workspace.
+std::vector<Candidate> AllowedCandidates(const Matmul& matmul) {
   const Launch& launch = matmul.launch();
-  // Asking under the limit, not under the workspace that lowering trimmed, keeps indices stable.
+  // Ask with the user's limit, not with the workspace that lowering shrank, so that
+  // `Tuning.algorithm` always indexes the same list.
   auto [all, status] = FindCandidates(matmul, launch.settings.workspace_limit);
   Check(status, "looking for an algorithm");
 
@@ -75,11 +80,12 @@ std::vector<Candidate> Shortlist(const Matmul& matmul) {
 Choice Tune(Matmul& matmul, const Call& call, const Pointers& pointers, CUstream stream) {
   const Key key = KeyOf(matmul.launch());
   if (const auto known = Find(key)) return *known;
-  const std::vector<Candidate> candidates = Shortlist(matmul);
+  const std::vector<Candidate> candidates = AllowedCandidates(matmul);
   const Choice first{candidates.front(), "first"};
   if (!call.may_time || candidates.size() == 1 || IsCapturing(stream)) return Publish(key, first);
 
-  // Wait before locking: earlier work may be a collective that needs a thread wanting that lock.
+  // Synchronise before locking, because earlier work on the stream may be a collective that waits
+  // for another thread, which in turn may want the lock.
   Check(Cuda().cuStreamSynchronize(stream), "waiting for earlier work");
   const std::lock_guard lock(TimingMutex());
   if (const auto known = Find(key)) return *known;
@@ -89,7 +95,7 @@ Choice Tune(Matmul& matmul, const Call& call, const Pointers& pointers, CUstream
 
 }  // namespace
 
-Model CurrentModel() {
+GpuModel CurrentGpuModel() {
   char name[256];
   Check(Cuda().cuDeviceGetName(name, sizeof name, CurrentDevice()), "naming the device");
   return {name, DeviceAttribute(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)};
@@ -100,16 +106,16 @@ Algorithm Choose(Matmul& matmul, const Call& call, const Pointers& pointers, CUs
     const Candidate tuned = Tune(matmul, call, pointers, stream).candidate;
     if (tuned.workspace_bytes <= matmul.launch().workspace_bytes) return tuned.algorithm;
   }
-  return Shortlist(matmul).front().algorithm;
+  return AllowedCandidates(matmul).front().algorithm;
 }
 
 std::string Adopt(const Launch& launch, const Configuration& configuration) try {
-  const Matmul matmul(launch, UnusedPointers());
+  const Matmul matmul(launch, PlaceholderPointers());
   for (const Candidate& candidate : FindCandidates(matmul, launch.settings.workspace_limit).list) {
     if (ConfigurationOf(candidate.algorithm) != configuration) continue;
-    const Algorithm standing = Publish(KeyOf(launch), {candidate, "loaded"}).candidate.algorithm;
-    if (ConfigurationOf(standing) == configuration) return "";
-    return "another algorithm is already in use (" + ToString(standing) + ")";
+    const Algorithm in_use = Publish(KeyOf(launch), {candidate, "loaded"}).candidate.algorithm;
+    if (ConfigurationOf(in_use) == configuration) return "";
+    return "another algorithm is already in use (" + ToString(in_use) + ")";
   }
   return "its algorithm is not among those that pass cuBLASLt's check and our guards";
 } catch (const Failure& failure) {

@@ -1,5 +1,5 @@
-// Chooses each launch's algorithm. A tuned one is chosen once, for the life of the process and for
-// all GPUs of one model, so that replicas compute the same bits.
+// Chooses the algorithm for a launch. An autotuned choice is made once, and then holds for the life
+// of the process and for all GPUs of the same model, so that replicas compute identical results.
 #pragma once
 
 #include <string>
@@ -11,22 +11,24 @@
 namespace ltgemm {
 
 // A GPU's name and its number of multiprocessors, which differs between MIG slices.
-using Model = std::pair<std::string, int>;
-Model CurrentModel();
+using GpuModel = std::pair<std::string, int>;
+GpuModel CurrentGpuModel();
 
 struct Choice {
   Candidate candidate;
   const char* origin;  // "first", "timed" or "loaded".
 };
 
-// For the current device. It may time algorithms on these pointers, which are of one of the call's
-// launches.
+// The algorithm for this launch on the current device. Autotuning may run candidates on `pointers`,
+// which must belong to one of the call's launches.
 Algorithm Choose(Matmul& matmul, const Call& call, const Pointers& pointers, CUstream stream);
 
-// Makes the candidate with this configuration the launch's choice. Says why if it cannot.
+// Adopts a tuning file's entry: the candidate with this configuration becomes the choice for the
+// launch. Returns "" on success, and otherwise the reason.
 std::string Adopt(const Launch& launch, const Configuration& configuration);
 
-// The choices for launches with `autotune`. The others' follow from the launch alone.
-std::vector<std::pair<std::pair<Model, Launch>, Choice>> ListChoices();
+// The choices made so far for launches with `autotune`. Other launches need no record, because
+// their algorithm follows from the launch alone.
+std::vector<std::pair<std::pair<GpuModel, Launch>, Choice>> ListChoices();
 
 }  // namespace ltgemm

@@ -24,7 +24,8 @@ constexpr Attribute kAttributes[] = {
     {"option", CUBLASLT_ALGO_CONFIG_CUSTOM_OPTION, 4, ""},
 };
 
-// cuBLASLt tells the shapes of tiles, stages and clusters only in the names of its enumerators.
+// cuBLASLt gives the shapes of tiles, stages and clusters only in the names of its enumerators.
+// CMake extracts these rows from cublasLt.h.
 constexpr struct {
   std::string_view enumeration, shape;
   int64_t value;
@@ -39,7 +40,7 @@ size_t BytesOf(cublasLtMatmulAlgoConfigAttributes_t id) {
   throw Failure("unknown attribute of an algorithm");
 }
 
-std::string Spell(const Attribute& attribute, int64_t value) {
+std::string FormatValue(const Attribute& attribute, int64_t value) {
   for (const auto& row : kShapes) {
     if (row.enumeration == attribute.enumeration && row.value == value) {
       return std::string(row.shape);
@@ -50,7 +51,7 @@ std::string Spell(const Attribute& attribute, int64_t value) {
 
 }  // namespace
 
-// CUDA's hosts are little-endian, so a 16-bit attribute is the start of a 32-bit integer.
+// CUDA hosts are little-endian, so a 16-bit attribute can be read into a zeroed 32-bit integer.
 int64_t GetAttribute(const Algorithm& algorithm, cublasLtMatmulAlgoConfigAttributes_t attribute) {
   int32_t value = 0;
   size_t written;
@@ -80,7 +81,7 @@ std::string ToString(const Algorithm& algorithm) {
   for (const Attribute& attribute : kAttributes) {
     const int64_t value = GetAttribute(algorithm, attribute.id);
     if (value == 0 && !text.empty()) continue;
-    text += (text.empty() ? "" : " ") + (attribute.name + ("=" + Spell(attribute, value)));
+    text += (text.empty() ? "" : " ") + (attribute.name + ("=" + FormatValue(attribute, value)));
   }
   return text;
 }

@@ -1,4 +1,4 @@
-// The attributes that tell one algorithm from another.
+// Reads and writes an algorithm's configuration: its ID, tile shape, split-K count and so on.
 #pragma once
 
 #include <cstdint>
@@ -15,11 +15,11 @@ int64_t GetAttribute(const Algorithm& algorithm, cublasLtMatmulAlgoConfigAttribu
 void SetAttribute(Algorithm& algorithm, cublasLtMatmulAlgoConfigAttributes_t attribute,
                   int64_t value);
 
-// Every attribute, by the name that tuning files give it.
+// All attributes of an algorithm, by the names that tuning files use.
 using Configuration = std::map<std::string, int64_t>;
 Configuration ConfigurationOf(const Algorithm& algorithm);
 
-// For people, such as "id=66 tile=128x256 stages=64xAUTO cluster=2x1x1".
+// A readable description, such as "id=66 tile=128x256 stages=64xAUTO cluster=2x1x1".
 std::string ToString(const Algorithm& algorithm);
 
 }  // namespace ltgemm

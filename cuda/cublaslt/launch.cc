@@ -6,15 +6,16 @@ namespace ltgemm {
 namespace {
 
 constexpr int64_t kInt32Max = std::numeric_limits<int32_t>::max();
-// No kernel asks for more. Telling larger alignments apart would only tune one launch twice.
+// No kernel needs a larger alignment. Distinguishing larger ones would only make us tune the same
+// launch twice.
 constexpr int64_t kFullAlignment = 16;
-// The bit that the epilogues with an auxiliary matrix share.
+// The bit that is set in every epilogue that reads or writes the auxiliary matrix.
 constexpr int64_t kAuxEpilogues = CUBLASLT_EPILOGUE_GELU_AUX & CUBLASLT_EPILOGUE_DGELU;
 
 int64_t CeilDiv(int64_t a, int64_t b) { return (a + b - 1) / b; }
 
-void Require(bool condition, const char* complaint) {
-  if (!condition) throw Failure(complaint);
+void Require(bool condition, const char* message) {
+  if (!condition) throw Failure(message);
 }
 
 bool HasMatrix(const Buffer& buffer, int64_t rows, int64_t columns, bool transposed = false) {
@@ -22,6 +23,7 @@ bool HasMatrix(const Buffer& buffer, int64_t rows, int64_t columns, bool transpo
   return buffer.rows() == rows && buffer.columns() == columns;
 }
 
+// Whether a scale has the shape that its mode needs. `outer` is m for x and n for w.
 bool ScaleFits(const Buffer& scale, int64_t mode, int64_t outer, int64_t k) {
   if (!scale) return mode == CUBLASLT_MATMUL_MATRIX_SCALE_SCALAR_32F;
   if (scale.type->cuda != CUDA_R_32F) return false;
@@ -37,18 +39,21 @@ bool ScaleFits(const Buffer& scale, int64_t mode, int64_t outer, int64_t k) {
   }
 }
 
-int64_t Depth(const Call& call) {
+int64_t ContractedSize(const Call& call) {
   const Buffer& x = call.buffers[kX];
   return call.settings.x_transposed ? x.rows() : x.columns();
 }
 
-// Elements from one row of the result to the next, in the buffers that have such rows.
+// How many elements a buffer's pointer advances for each row of the result. It is 0 for buffers
+// that all rows share.
 int64_t RowStride(const Call& call, int slot) {
   if (slot == kX && call.settings.x_transposed) return 1;
   const bool has_rows = slot == kX || slot == kC || slot == kAux || slot == kD;
   return has_rows ? call.buffers[slot].columns() : 0;
 }
 
+// The largest power of two, up to kFullAlignment, that divides the buffer's pointer in every launch
+// of the call.
 int64_t Alignment(const Call& call, int slot) {
   const Buffer& buffer = call.buffers[slot];
   int64_t bits = reinterpret_cast<intptr_t>(call.pointers[slot]) | kFullAlignment;
@@ -85,7 +90,7 @@ void Validate(const Call& call) {
   Require(buffers[kX] && buffers[kW] && buffers[kD], "x, w and d are required");
   ValidateBatch(call);
 
-  const int64_t m = buffers[kD].rows(), n = buffers[kD].columns(), k = Depth(call);
+  const int64_t m = buffers[kD].rows(), n = buffers[kD].columns(), k = ContractedSize(call);
   Require(m > 0 && n > 0 && k > 0, "the product is empty");
   Require(HasMatrix(buffers[kX], m, k, settings.x_transposed) &&
               HasMatrix(buffers[kW], k, n, settings.w_transposed) &&
@@ -122,7 +127,7 @@ Launch Describe(const Call& call, int64_t rows) {
   Launch launch{};
   launch.m = rows;
   launch.n = d.columns();
-  launch.k = Depth(call);
+  launch.k = ContractedSize(call);
   launch.batch = call.strided_axis < 0 ? 1 : d.dims[call.strided_axis];
   launch.workspace_bytes = workspace ? workspace.dims[0] : 0;
   launch.settings = call.settings;

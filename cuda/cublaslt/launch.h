@@ -1,4 +1,5 @@
-// Checks a call's buffers against each other and cuts the call into launches of cublasLtMatmul.
+// Validates a call and splits it into launches, each of which is one cublasLtMatmul. A call needs
+// several if it has more rows than `max_rows`, or batch axes besides the strided one.
 #pragma once
 
 #include <algorithm>
@@ -11,13 +12,13 @@
 
 namespace ltgemm {
 
-// Everything that decides which algorithms suit a launch. It has no padding bytes, so that the
-// caches can compare it whole.
+// The sizes, types and settings of one launch, without its pointers. They determine which
+// algorithms can run it. The struct has no padding bytes, so caches can compare it with memcmp.
 struct Launch {
   struct Operand {
-    const Type* type;  // Null if absent.
-    int64_t row_length, batch_stride;
-    int64_t alignment;  // In bytes, of every pointer that the call will pass.
+    const Type* type;                  // Null if the call has no such buffer.
+    int64_t row_length, batch_stride;  // In elements.
+    int64_t alignment;  // In bytes. Every pointer that the call passes has at least this.
   };
 
   int64_t m, n, k, batch;  // Row-major: d[m, n] = x[m, k] @ w[k, n].
@@ -37,7 +38,7 @@ void Validate(const Call& call);
 // The launch that covers `rows` rows of the result.
 Launch Describe(const Call& call, int64_t rows);
 
-// Calls visit(launch, first_row) for each run of at most `max_rows` rows.
+// Calls `visit(launch, first_row)` for each chunk of at most `max_rows` rows.
 template <typename Visit>
 void ForEachChunk(const Call& call, Visit visit) {
   const int64_t m = call.buffers[kD].rows();
@@ -46,8 +47,11 @@ void ForEachChunk(const Call& call, Visit visit) {
   }
 }
 
-// Launches per chunk: one for each index of the batch axes that cuBLASLt does not stride over.
+// The number of launches for each chunk. There is one for each index into the batch axes that
+// cuBLASLt does not stride over.
 int64_t CountLaunches(const Call& call);
+
+// The pointers for launch number `index` of the chunk that starts at `first_row`.
 Pointers PointersOfLaunch(const Call& call, int64_t index, int64_t first_row);
 
 }  // namespace ltgemm

@@ -16,7 +16,7 @@ constexpr std::pair<Slot, cublasLtMatmulDescAttributes_t> kPointerAttributes[] =
     {kAmax, CUBLASLT_MATMUL_DESC_AMAX_D_POINTER},
 };
 
-// One handle per device, never destroyed: that would synchronise the device.
+// Each device has one handle. It is never destroyed, because that would synchronise the device.
 cublasLtHandle_t CurrentHandle() {
   static std::mutex mutex;
   static std::map<CUdevice, cublasLtHandle_t> handles;
@@ -26,6 +26,7 @@ cublasLtHandle_t CurrentHandle() {
   return handle;
 }
 
+// The type of alpha and beta.
 cudaDataType_t ScaleType(const Launch& launch) {
   const cudaDataType_t result = launch.operands[kD].type->cuda;
   if (result == CUDA_C_32F || result == CUDA_C_64F) return result;
@@ -41,7 +42,8 @@ cudaDataType_t ScaleType(const Launch& launch) {
   }
 }
 
-// cuBLASLt wants a layout for C even when beta is 0. Beside an FP8 result it is 16 bits wide.
+// cuBLASLt needs a layout for C even when beta is 0. If the result is FP8, C must have a 16-bit
+// type.
 Launch::Operand OperandC(const Launch& launch) {
   if (launch.Has(kC)) return launch.operands[kC];
   Launch::Operand c = launch.operands[kD];
@@ -51,7 +53,7 @@ Launch::Operand OperandC(const Launch& launch) {
   return c;
 }
 
-// Lowering checks the same, but an exported call was lowered for another process's library.
+// Lowering checks the version too, but an exported call may have been lowered for another one.
 void CheckVersion(const Settings& settings) {
   const bool scalars = settings.x_scale_mode == CUBLASLT_MATMUL_MATRIX_SCALE_SCALAR_32F;
   if (Lt().cublasLtGetVersion() >= (scalars ? 120804 : 120901)) return;
@@ -116,7 +118,8 @@ Matmul::Matmul(const Launch& launch, const Pointers& pointers)
     Set<int64_t>(CUBLASLT_MATMUL_DESC_EPILOGUE_AUX_BATCH_STRIDE,
                  launch.operands[kAux].batch_stride);
   }
-  // The heuristic reads alignments off these pointers, so show it the worst that a launch can have.
+  // The heuristic infers alignments from these pointers, so give it the lowest alignment that any
+  // launch of the call can have.
   Pointers worst = pointers;
   for (const auto& [slot, attribute] : kPointerAttributes) {
     worst[slot] = reinterpret_cast<void*>(reinterpret_cast<intptr_t>(pointers[slot]) |
@@ -154,14 +157,14 @@ void Matmul::Run(const cublasLtMatmulAlgo_t& algorithm, const Pointers& pointers
                  const HostScalars& host_scalars, CUstream stream) {
   SetPointers(pointers);
   if (launch_.Has(kAmax)) {
-    // cuBLASLt does not promise to overwrite the maximum that it finds there.
+    // cuBLASLt does not promise to overwrite the old value of amax, so clear it first.
     Check(Cuda().cuMemsetD32Async(reinterpret_cast<CUdeviceptr>(pointers[kAmax]), 0, 1, stream),
           "clearing amax");
   }
   const bool on_device = launch_.Has(kAlpha);
   const void* alpha = on_device ? pointers[kAlpha] : &host_scalars.words[0];
   const void* beta = on_device ? pointers[kBeta] : &host_scalars.words[2];
-  // A null C is refused when beta is on the device, where cuBLASLt cannot see that it is 0.
+  // cuBLASLt rejects a null C when beta is on the device, because it cannot see that beta is 0.
   const void* c = on_device && !launch_.Has(kC) ? pointers[kD] : pointers[kC];
   Check(Lt().cublasLtMatmul(handle_, descriptor_.get(), alpha, pointers[kW], w_.get(), pointers[kX],
                             x_.get(), beta, c, c_.get(), pointers[kD], d_.get(), &algorithm,

@@ -1,13 +1,13 @@
-// cuBLASLt's descriptors for one launch, and the launch.
+// cuBLASLt's descriptors for one launch, and the call of cublasLtMatmul itself.
 #pragma once
 
 #include "cublaslt/launch.h"
 
 namespace ltgemm {
 
-// cuBLASLt is column-major, so it is given the transposed product: its A is w and its B is x.
-// Belongs to the device that was current when it was made. Not safe to share between threads,
-// because the descriptor holds the pointers to the bias and scales.
+// cuBLASLt is column-major, so it computes the transposed product: its A is our w, and its B is our
+// x. An instance belongs to the device that was current when it was created. Threads must not use
+// it concurrently, because the descriptor holds the pointers to the bias and the scales.
 class Matmul {
  public:
   Matmul(const Launch& launch, const Pointers& pointers);

@@ -9,8 +9,8 @@
 namespace ltgemm {
 namespace {
 
-// A prepared can hold graphs, which take device memory. One that is made again has the same
-// algorithm.
+// The cache is bounded because a prepared launch can hold CUDA graphs, which take device memory.
+// One that is evicted and prepared again gets the same algorithm.
 constexpr size_t kMaxPrepared = 2048;
 
 using Key = std::pair<CUdevice, Launch>;
@@ -19,8 +19,8 @@ class Cache {
  public:
   std::shared_ptr<PreparedLaunch> Find(const Key& key) {
     const std::lock_guard lock(mutex_);
-    const auto found = places_.find(key);
-    if (found == places_.end()) return nullptr;
+    const auto found = positions_.find(key);
+    if (found == positions_.end()) return nullptr;
     recent_.splice(recent_.begin(), recent_, found->second);
     return found->second->second;
   }
@@ -28,11 +28,11 @@ class Cache {
   void Add(const Key& key, std::shared_ptr<PreparedLaunch> prepared) {
     Entries evicted;  // Destroyed after the lock is released.
     const std::lock_guard lock(mutex_);
-    if (places_.count(key)) return;
-    places_[key] = recent_.emplace(recent_.begin(), key, std::move(prepared));
+    if (positions_.count(key)) return;
+    positions_[key] = recent_.emplace(recent_.begin(), key, std::move(prepared));
     if (recent_.size() <= kMaxPrepared) return;
     evicted.splice(evicted.begin(), recent_, std::prev(recent_.end()));
-    places_.erase(evicted.front().first);
+    positions_.erase(evicted.front().first);
   }
 
  private:
@@ -40,10 +40,10 @@ class Cache {
 
   std::mutex mutex_;
   Entries recent_;  // Most recently used first.
-  std::map<Key, Entries::iterator> places_;
+  std::map<Key, Entries::iterator> positions_;
 };
 
-// Never destroyed: XLA's threads may outlive static destructors.
+// Never destroyed, because XLA's threads may outlive static destructors.
 Cache& cache = *new Cache;
 
 // Lowering avoids these faults, but an exported call was lowered for another GPU or library.
@@ -64,7 +64,7 @@ void PreparedLaunch::Run(const Pointers& pointers, const HostScalars& host_scala
   auto enqueue = [&](CUstream on) { matmul_.Run(algorithm_, pointers, host_scalars, on); };
   const std::lock_guard lock(mutex_);
   if (IsCapturing(stream)) return enqueue(stream);
-  replays_.Run(pointers, host_scalars, stream, std::ref(enqueue));
+  graphs_.Run(pointers, host_scalars, stream, std::ref(enqueue));
 }
 
 std::shared_ptr<PreparedLaunch> FindOrPrepare(const Launch& launch, const Call& call,

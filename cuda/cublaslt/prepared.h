@@ -1,4 +1,5 @@
-// Launches made ready to launch on one device. The most recently used are kept.
+// A cache of launches that are ready to run on one device, with their descriptors created and their
+// algorithm chosen. The least recently used are evicted.
 #pragma once
 
 #include <memory>
@@ -14,17 +15,18 @@ class PreparedLaunch {
   PreparedLaunch(Matmul matmul, const Algorithm& algorithm)
       : matmul_(std::move(matmul)), algorithm_(algorithm) {}
 
+  // Enqueues the product, directly or by replaying a CUDA graph. Any thread may call it.
   void Run(const Pointers& pointers, const HostScalars& host_scalars, CUstream stream);
 
  private:
   std::mutex mutex_;
   Matmul matmul_;
   Algorithm algorithm_;
-  Replays replays_;
+  GraphCache graphs_;
 };
 
-// The prepared for the current device. Making one may time algorithms on these pointers, which are
-// of one of the call's launches.
+// Finds the prepared launch for the current device, or prepares it. Preparing may autotune on
+// `pointers`, which must belong to one of the call's launches.
 std::shared_ptr<PreparedLaunch> FindOrPrepare(const Launch& launch, const Call& call,
                                               const Pointers& pointers, CUstream stream);
 

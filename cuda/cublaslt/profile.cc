@@ -27,8 +27,9 @@ std::vector<Chunk> Prepare(const Call& call) {
   return chunks;
 }
 
-// An index must serve every chunk of rows, and the last chunk can have fewer candidates.
-std::vector<Candidate> Common(const std::vector<Chunk>& chunks) {
+// One index selects the algorithm for every chunk of rows, and the last chunk can have fewer
+// candidates than the others.
+std::vector<Candidate> CommonCandidates(const std::vector<Chunk>& chunks) {
   std::vector<Candidate> common = chunks.front().candidates;
   for (const Chunk& chunk : chunks) {
     common.resize(std::min(common.size(), chunk.candidates.size()));
@@ -42,13 +43,13 @@ std::vector<Candidate> Common(const std::vector<Chunk>& chunks) {
 
 }  // namespace
 
-std::vector<Candidate> ListCandidates(const Call& call) { return Common(Prepare(call)); }
+std::vector<Candidate> ListCandidates(const Call& call) { return CommonCandidates(Prepare(call)); }
 
 std::vector<std::vector<float>> TimeCandidates(const Call& call) {
   std::vector<Chunk> chunks = Prepare(call);
   const auto stream = MakeStream();
   std::vector<Work> runs;
-  for (size_t i = 0, count = Common(chunks).size(); i < count; ++i) {
+  for (size_t i = 0, count = CommonCandidates(chunks).size(); i < count; ++i) {
     runs.push_back([&, i] {
       for (auto& [matmul, first_row, candidates] : chunks) {
         for (int64_t index = 0; index < CountLaunches(call); ++index) {
@@ -60,14 +61,14 @@ std::vector<std::vector<float>> TimeCandidates(const Call& call) {
   }
 
   const Timer timer(stream.get());
-  timer.Cold(runs);  // Loads the kernels.
-  if (IsBoundByPower(chunks.front().matmul.launch())) {
-    return timer.Sustained(runs, timer.Cold(runs).at(0), kSustainedRounds);
+  timer.TimeCold(runs);  // The first run loads the kernels, so its times are discarded.
+  if (IsPowerLimited(chunks.front().matmul.launch())) {
+    return timer.TimeSustained(runs, timer.TimeCold(runs).at(0), kSustainedRounds);
   }
   std::vector<std::vector<float>> samples(runs.size());
   float spent = 0;
   for (int round = 0; round < kColdRounds && spent < kBudgetMicroseconds; ++round) {
-    const std::vector<float> times = timer.Cold(runs);
+    const std::vector<float> times = timer.TimeCold(runs);
     for (size_t i = 0; i < runs.size(); ++i) {
       samples[i].push_back(times[i]);
       spent += times[i];

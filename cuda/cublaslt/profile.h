@@ -1,4 +1,5 @@
-// Lists and times the candidates for a whole call, outside XLA.
+// Lists and times the candidate algorithms for a whole call. Python calls these directly, outside
+// XLA.
 #pragma once
 
 #include <vector>
@@ -7,11 +8,12 @@
 
 namespace ltgemm {
 
-// Those that `Tuning.algorithm` can index, each with the most workspace that a launch of it needs.
+// The candidates that `Tuning.algorithm` can index. Each has the largest workspace that any of the
+// call's launches needs with it.
 std::vector<Candidate> ListCandidates(const Call& call);
 
-// For each of them, the microseconds of several runs of the call, timed as autotuning would. The
-// call's buffers must be ready.
+// For each of those candidates, the times in microseconds of several runs of the call, measured as
+// autotuning measures them. No other work may still be writing the call's buffers.
 std::vector<std::vector<float>> TimeCandidates(const Call& call);
 
 }  // namespace ltgemm

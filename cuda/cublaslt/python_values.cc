@@ -26,7 +26,7 @@ Call ReadCall(const Arrays& arrays, const nb::dict& attributes) {
     const auto& [type, dims, address] = array;
     const Slot slot = FindSlot(name);
     call.buffers[slot] = {&FindType(type), dims.data(), int64_t(dims.size())};
-    call.pointers[slot] = address ? reinterpret_cast<void*>(address) : UnusedPointers()[slot];
+    call.pointers[slot] = address ? reinterpret_cast<void*>(address) : PlaceholderPointers()[slot];
   }
   return call;
 }

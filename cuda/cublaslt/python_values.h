@@ -1,4 +1,5 @@
-// Calls and launches as Python spells them. `jax_ltgemm/_extension.pyi` documents the spelling.
+// Converts calls and launches from and to Python values, which `jax_ltgemm/_extension.pyi`
+// documents.
 #pragma once
 
 #include <nanobind/nanobind.h>
@@ -12,13 +13,13 @@
 
 namespace ltgemm {
 
-// By name: the type, the shape and the address.
+// Each buffer's type, shape and address, by its name.
 using Arrays = std::map<std::string, std::tuple<std::string, std::vector<int64_t>, uintptr_t>>;
 
-// The call points into `arrays`.
+// The returned call points into `arrays`, which must outlive it.
 Call ReadCall(const Arrays& arrays, const nanobind::dict& attributes);
 
-// As in a tuning file.
+// These use the fields of a tuning file's entry.
 Launch ReadLaunch(const nanobind::dict& fields);
 nanobind::dict WriteLaunch(const Launch& launch);
 

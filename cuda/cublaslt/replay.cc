@@ -5,14 +5,16 @@
 namespace ltgemm {
 namespace {
 
-constexpr size_t kMostEntries = 16;
+constexpr size_t kMaxEntries = 16;
 // Making a graph costs about as much as this many launches.
 constexpr int kLaunchesBeforeGraph = 16;
 
-// Null if no graph can be made: memory is short, say, or another thread synchronised the device.
-// If the launch itself is at fault, the caller learns of it by launching without a graph.
+// Returns null if no graph can be made, for example because memory is short or another thread
+// synchronised the device. If the launch itself fails, the caller sees that error when it launches
+// without a graph.
 Owned<CUgraphExec, CUresult> TryToRecord(const std::function<void(CUstream)>& enqueue) try {
-  const auto stream = MakeStream();  // On XLA's, other threads' work would be recorded too.
+  // Capture on a new stream. On XLA's stream, other threads' work would be recorded too.
+  const auto stream = MakeStream();
   Check(Cuda().cuStreamBeginCapture(stream.get(), CU_STREAM_CAPTURE_MODE_RELAXED), "capturing");
   auto end_capture = [&] {
     CUgraph graph;
@@ -34,12 +36,12 @@ Owned<CUgraphExec, CUresult> TryToRecord(const std::function<void(CUstream)>& en
 
 }  // namespace
 
-Replays::Entry& Replays::Find(const Pointers& pointers, const HostScalars& host_scalars) {
+GraphCache::Entry& GraphCache::Find(const Pointers& pointers, const HostScalars& host_scalars) {
   auto found = std::find_if(entries_.begin(), entries_.end(), [&](const Entry& entry) {
     return entry.pointers == pointers && entry.host_scalars.words == host_scalars.words;
   });
   if (found == entries_.end()) {
-    if (entries_.size() < kMostEntries) entries_.push_back({{}, {}, 0, {nullptr, nullptr}});
+    if (entries_.size() < kMaxEntries) entries_.push_back({{}, {}, 0, {nullptr, nullptr}});
     found = std::prev(entries_.end());
     *found = {pointers, host_scalars, 0, {nullptr, nullptr}};
   }
@@ -47,8 +49,8 @@ Replays::Entry& Replays::Find(const Pointers& pointers, const HostScalars& host_
   return *found;
 }
 
-void Replays::Run(const Pointers& pointers, const HostScalars& host_scalars, CUstream stream,
-                  const std::function<void(CUstream)>& enqueue) {
+void GraphCache::Run(const Pointers& pointers, const HostScalars& host_scalars, CUstream stream,
+                     const std::function<void(CUstream)>& enqueue) {
   Entry& entry = Find(pointers, host_scalars);
   if (!entry.graph && ++entry.launches > kLaunchesBeforeGraph) {
     entry.launches = 0;

@@ -1,7 +1,8 @@
-// Launches that recur with the same pointers, kept as CUDA graphs.
+// Replays a launch as a CUDA graph once it has run repeatedly with the same pointers.
 //
-// cublasLtMatmul costs the host about 20 microseconds, longer than a small product runs. XLA hides
-// that in its own graphs, but makes none for an executable of fewer than five kernels.
+// cublasLtMatmul takes about 20 microseconds on the host, which is longer than a small product
+// takes on the GPU. XLA hides that cost with its own graphs, but makes none for an executable of
+// fewer than five kernels.
 #pragma once
 
 #include <functional>
@@ -11,10 +12,10 @@
 
 namespace ltgemm {
 
-class Replays {
+class GraphCache {
  public:
-  // Does what `enqueue(stream)` would. `stream` must not be capturing, and `enqueue` may depend on
-  // nothing that changes besides `pointers` and `host_scalars`.
+  // Has the same effect as `enqueue(stream)`. The stream must not be capturing. Between calls, the
+  // work that `enqueue` does may differ only through `pointers` and `host_scalars`.
   void Run(const Pointers& pointers, const HostScalars& host_scalars, CUstream stream,
            const std::function<void(CUstream)>& enqueue);
 

@@ -1,8 +1,16 @@
-// The quantiser's kernels, compiled by NVRTC. `jax_ltgemm/_fp8/kernels.py` documents the buffers.
+// The quantiser's kernels, which convert matrices to FP8 or int8 with scales. NVRTC compiles them
+// at run time. `jax_ltgemm/_quantize/call.py` documents the buffers.
 //
-// A block of threads reads one 128 x 128 tile, once, and each thread keeps 8 x 8 of its elements.
-// The macros INPUT, STRAIGHT_TYPE, STRAIGHT_TILE, TRANSPOSED_TYPE and TRANSPOSED_TILE pick a
-// variant. With ACTIVATION, the elements are made from two inputs, or with OUTPUTS=2 from three.
+// A thread block reads one 128 x 128 tile of the input once, and each thread keeps an 8 x 8
+// fragment of it in registers. From those it writes a straight (untransposed) copy, a transposed
+// copy, or both. These macros select a variant:
+//
+//   INPUT                             The Type of the inputs.
+//   STRAIGHT_TYPE, TRANSPOSED_TYPE    The Type of each copy.
+//   STRAIGHT_TILE, TRANSPOSED_TILE    The ScaleGroup of each copy, or `absent` to omit the copy.
+//   ACTIVATION                        A function f of activations.cuh. Unless it is `none`, the
+//                                     output that is quantised is input * f(gate).
+//   OUTPUTS                           If 2, input * up * f'(gate) is quantised as well.
 
 #include "kernels/activations.cuh"
 #include "kernels/quantize.h"
@@ -19,34 +27,35 @@ using Bits = unsigned;
 
 enum Type { bfloat16, float16, float32, float8_e4m3fn, float8_e5m2, int8 };
 
-// The elements of the input that share a scale. The first three kinds reach beyond a block of
-// threads, so their scales are given. The others' are found here, and written.
-enum Tile { absent, whole, rows, columns, row_blocks, column_blocks, squares };
+// Which elements of the input share a scale. `whole`, `rows` and `columns` extend beyond one thread
+// block's tile, so their scales are inputs. The others are 1 x 128, 128 x 1 and 128 x 128 blocks,
+// whose scales the kernel computes and writes.
+enum ScaleGroup { absent, whole, rows, columns, row_blocks, column_blocks, squares };
 
 constexpr bool kGated = &activations::ACTIVATION != &activations::none;
-constexpr int kWords =
-    INPUT == float32 ? kFragmentSize : kFragmentSize / 2;  // In a thread's part of a row.
-// As many as the registers allow, which hold all of a tile's inputs.
+// The number of 32-bit words in one row of a fragment.
+constexpr int kWordsPerRow = INPUT == float32 ? kFragmentSize : kFragmentSize / 2;
+// As many resident blocks as the registers allow, given that they hold all of a tile's inputs.
 constexpr int kBlocksPerSm = (kGated ? 2 : 3) - (INPUT == float32);
 
-// The tile that this block of threads works on, and this thread's place in it.
-struct Place {
-  Index height, width, tiles_down, tiles_across, matrix, down, across;
+// The tile that this thread block works on, and this thread's fragment (y, x) within that tile.
+struct Position {
+  Index height, width, tile_rows, tile_columns, matrix, tile_row, tile_column;
   int y, x;
 
-  __device__ Place(Index height, Index width)
+  __device__ Position(Index height, Index width)
       : height(height),
         width(width),
-        tiles_down((height + kTileSize - 1) / kTileSize),
-        tiles_across((width + kTileSize - 1) / kTileSize),
-        matrix(blockIdx.x / unsigned(tiles_across * tiles_down)),
-        down(blockIdx.x / unsigned(tiles_across) % unsigned(tiles_down)),
-        across(blockIdx.x % unsigned(tiles_across)),
+        tile_rows((height + kTileSize - 1) / kTileSize),
+        tile_columns((width + kTileSize - 1) / kTileSize),
+        matrix(blockIdx.x / unsigned(tile_columns * tile_rows)),
+        tile_row(blockIdx.x / unsigned(tile_columns) % unsigned(tile_rows)),
+        tile_column(blockIdx.x % unsigned(tile_columns)),
         y(threadIdx.x / kThreadsPerSide),
         x(threadIdx.x % kThreadsPerSide) {}
 };
 
-// ---- Conversions. NVRTC has no headers for the narrow types.
+// ---- Conversions. They use PTX, because NVRTC has no headers for the 8-bit and 16-bit types.
 
 __device__ float FromHalf(unsigned short bits) {
   float value;
@@ -54,42 +63,44 @@ __device__ float FromHalf(unsigned short bits) {
   return value;
 }
 
-// One of the two 16-bit inputs in a word.
+// Converts one of the two 16-bit inputs in a word to float.
 __device__ float Unpack(Bits pair, int index) {
   if constexpr (INPUT == float16) return FromHalf(index ? pair >> 16 : pair);
   return __uint_as_float(index ? pair & 0xffff0000 : pair << 16);
 }
 
-// Two codes, rounded to nearest even and saturated.
+// Converts two values to 8 bits each, rounding to nearest even and saturating, and packs them into
+// the low 16 bits.
 template <Type kType>
-__device__ Bits Encode(float low, float high) {
+__device__ Bits Quantize(float low, float high) {
   if constexpr (kType == int8) {
-    Bits codes[2];
-    asm("cvt.rni.sat.s8.f32 %0, %1;" : "=r"(codes[0]) : "f"(low));
-    asm("cvt.rni.sat.s8.f32 %0, %1;" : "=r"(codes[1]) : "f"(high));
-    return (codes[0] & 0xff) | (codes[1] & 0xff) << 8;
+    Bits packed[2];
+    asm("cvt.rni.sat.s8.f32 %0, %1;" : "=r"(packed[0]) : "f"(low));
+    asm("cvt.rni.sat.s8.f32 %0, %1;" : "=r"(packed[1]) : "f"(high));
+    return (packed[0] & 0xff) | (packed[1] & 0xff) << 8;
   } else {
-    unsigned short codes;
+    unsigned short packed;
     if constexpr (kType == float8_e4m3fn) {
-      asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(codes) : "f"(high), "f"(low));
+      asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(packed) : "f"(high), "f"(low));
     } else {
-      asm("cvt.rn.satfinite.e5m2x2.f32 %0, %1, %2;" : "=h"(codes) : "f"(high), "f"(low));
+      asm("cvt.rn.satfinite.e5m2x2.f32 %0, %1, %2;" : "=h"(packed) : "f"(high), "f"(low));
     }
-    return codes;
+    return packed;
   }
 }
 
 // ---- Reading.
 
-struct Elements {
-  Bits words[kFragmentSize][kWords];
+// One thread's 8 x 8 elements, in the input's type.
+struct Fragment {
+  Bits words[kFragmentSize][kWordsPerRow];
 
   __device__ float operator()(int row, int column) const {
     if constexpr (INPUT == float32) return __uint_as_float(words[row][column]);
     return Unpack(words[row][column / 2], column % 2);
   }
 
-  // Rounds two neighbours to the input's type.
+  // Rounds two adjacent elements to the input's type and stores them.
   __device__ void Set(int row, int column, float low, float high) {
     if constexpr (INPUT == float32) {
       words[row][column] = __float_as_uint(low), words[row][column + 1] = __float_as_uint(high);
@@ -101,58 +112,59 @@ struct Elements {
   }
 };
 
-// Beyond the matrix's edge there are zeros, which become the padding.
-__device__ Elements Load(const void* input, const Place& at) {
-  constexpr int kBytes = kWords * 4 / kFragmentSize;
-  const Index top = at.down * kTileSize + at.y * kFragmentSize,
-              left = at.across * kTileSize + at.x * kFragmentSize;
+// Elements beyond the edge of the matrix are read as zeros, which become the copies' padding.
+__device__ Fragment Load(const void* input, const Position& pos) {
+  constexpr int kBytes = kWordsPerRow * 4 / kFragmentSize;
+  const Index top = pos.tile_row * kTileSize + pos.y * kFragmentSize;
+  const Index left = pos.tile_column * kTileSize + pos.x * kFragmentSize;
   const char* first =
-      (const char*)input + ((at.matrix * at.height + top) * at.width + left) * kBytes;
-  Elements own = {};
-  if (at.width % kFragmentSize == 0 && Index(input) % 16 == 0) {
+      (const char*)input + ((pos.matrix * pos.height + top) * pos.width + left) * kBytes;
+  Fragment fragment = {};
+  if (pos.width % kFragmentSize == 0 && Index(input) % 16 == 0) {
 #pragma unroll
     for (int i = 0; i < kFragmentSize; ++i) {
-      if (top + i >= at.height || left >= at.width) continue;
+      if (top + i >= pos.height || left >= pos.width) continue;
 #pragma unroll
-      for (int j = 0; j < kWords; j += 4) {
-        const uint4 four = *(const uint4*)(first + i * at.width * kBytes + j * 4);
-        own.words[i][j] = four.x, own.words[i][j + 1] = four.y;
-        own.words[i][j + 2] = four.z, own.words[i][j + 3] = four.w;
+      for (int j = 0; j < kWordsPerRow; j += 4) {
+        const uint4 loaded = *(const uint4*)(first + i * pos.width * kBytes + j * 4);
+        fragment.words[i][j] = loaded.x, fragment.words[i][j + 1] = loaded.y;
+        fragment.words[i][j + 2] = loaded.z, fragment.words[i][j + 3] = loaded.w;
       }
     }
-    return own;
+    return fragment;
   }
 #pragma unroll
   for (int i = 0; i < kFragmentSize; ++i) {
 #pragma unroll
     for (int j = 0; j < kFragmentSize; ++j) {
-      if (top + i >= at.height || left + j >= at.width) continue;
-      const char* element = first + (i * at.width + j) * kBytes;
+      if (top + i >= pos.height || left + j >= pos.width) continue;
+      const char* element = first + (i * pos.width + j) * kBytes;
       if constexpr (INPUT == float32) {
-        own.words[i][j] = *(const Bits*)element;
+        fragment.words[i][j] = *(const Bits*)element;
       } else {
-        own.words[i][j / 2] |= Bits(*(const unsigned short*)element) << j % 2 * 16;
+        fragment.words[i][j / 2] |= Bits(*(const unsigned short*)element) << j % 2 * 16;
       }
     }
   }
-  return own;
+  return fragment;
 }
 
-// ---- Gating. `jax_ltgemm/_fp8/gating.py` defines it.
+// ---- Gating. `jax_ltgemm/_quantize/reference.py` has the same arithmetic in plain JAX.
 
-// The elements of each output.
-__device__ void Make(const Arguments& arguments, const Place& at, Elements (&own)[OUTPUTS]) {
-  own[0] = Load(arguments.input, at);
+// Loads the inputs and computes this thread's fragment of each output, before quantisation.
+__device__ void ComputeOutputs(const Arguments& arguments, const Position& pos,
+                               Fragment (&fragments)[OUTPUTS]) {
+  fragments[0] = Load(arguments.input, pos);
   if constexpr (kGated) {
-    const Elements gate = Load(arguments.gate, at);
-    Elements &x = own[0], &up = own[OUTPUTS - 1];
-    if constexpr (OUTPUTS == 2) up = Load(arguments.up, at);
+    const Fragment gate = Load(arguments.gate, pos);
+    Fragment &x = fragments[0], &up = fragments[OUTPUTS - 1];
+    if constexpr (OUTPUTS == 2) up = Load(arguments.up, pos);
 #pragma unroll
     for (int i = 0; i < kFragmentSize; ++i) {
 #pragma unroll
       for (int j = 0; j < kFragmentSize; j += 2) {
-        const Activated low = activations::ACTIVATION(gate(i, j)),
-                        high = activations::ACTIVATION(gate(i, j + 1));
+        const Activated low = activations::ACTIVATION(gate(i, j));
+        const Activated high = activations::ACTIVATION(gate(i, j + 1));
         if constexpr (OUTPUTS == 2) {
           up.Set(i, j, x(i, j) * up(i, j) * low.derivative,
                  x(i, j + 1) * up(i, j + 1) * high.derivative);
@@ -163,196 +175,214 @@ __device__ void Make(const Arguments& arguments, const Place& at, Elements (&own
   }
 }
 
-// ---- Maxima. Magnitudes are compared by their bits, so that NaN wins.
+// ---- Scales. An amax is the largest absolute value. Absolute values are compared as integers, so
+// that NaN counts as the largest and propagates.
 
 __device__ Bits Magnitude(float value) { return __float_as_uint(value) & 0x7fffffff; }
 
-// The largest magnitude in one of this thread's rows or columns, two 16-bit inputs at a time.
+// The amax of one row or column of a fragment, as bits. 16-bit inputs are compared two at a time.
 template <bool kByColumn>
-__device__ Bits LargestInLine(const Elements& own, int line) {
-  Bits most = 0;
+__device__ Bits FragmentAmax(const Fragment& fragment, int line) {
+  Bits amax = 0;
   if constexpr (INPUT == float32) {
 #pragma unroll
     for (int i = 0; i < kFragmentSize; ++i) {
-      most = max(most, Magnitude(kByColumn ? own(i, line) : own(line, i)));
+      amax = max(amax, Magnitude(kByColumn ? fragment(i, line) : fragment(line, i)));
     }
-    return most;
+    return amax;
   }
 #pragma unroll
-  for (int i = 0; i < (kByColumn ? kFragmentSize : kWords); ++i) {
-    most = __vmaxu2(most, (kByColumn ? own.words[i][line / 2] : own.words[line][i]) & 0x7fff7fff);
+  for (int i = 0; i < (kByColumn ? kFragmentSize : kWordsPerRow); ++i) {
+    amax = __vmaxu2(
+        amax, (kByColumn ? fragment.words[i][line / 2] : fragment.words[line][i]) & 0x7fff7fff);
   }
-  if constexpr (kByColumn) return Magnitude(Unpack(most, line % 2));
-  return max(Magnitude(Unpack(most, 0)), Magnitude(Unpack(most, 1)));
+  if constexpr (kByColumn) return Magnitude(Unpack(amax, line % 2));
+  return max(Magnitude(Unpack(amax, 0)), Magnitude(Unpack(amax, 1)));
 }
 
-// For thread t < 128, the largest magnitude in the tile's row t or column t, or in all of it.
-template <Tile kTile>
-__device__ float Largest(const Elements& own, const Place& at) {
+// Returns to thread t < 128 the amax of the tile's row t or column t, or for `squares` that of the
+// whole tile. Every thread of the block must call it.
+template <ScaleGroup kGroup>
+__device__ float TileAmax(const Fragment& fragment, const Position& pos) {
   __shared__ Bits partial[kThreadsPerSide][kTileSize + 1];
-  __shared__ Bits of_warp[kTileSize / 32];
-  constexpr bool kByColumn = kTile != row_blocks;
+  __shared__ Bits warp_amax[kTileSize / 32];
+  constexpr bool kByColumn = kGroup != row_blocks;
   __syncthreads();
 #pragma unroll
   for (int i = 0; i < kFragmentSize; ++i) {
-    const Bits most = LargestInLine<kByColumn>(own, i);
-    (kByColumn ? partial[at.y][at.x * kFragmentSize + i]
-               : partial[at.x][at.y * kFragmentSize + i]) = most;
+    const Bits amax = FragmentAmax<kByColumn>(fragment, i);
+    (kByColumn ? partial[pos.y][pos.x * kFragmentSize + i]
+               : partial[pos.x][pos.y * kFragmentSize + i]) = amax;
   }
   __syncthreads();
-  Bits most = 0;
+  Bits amax = 0;
   if (threadIdx.x < kTileSize) {
 #pragma unroll
-    for (int lane = 0; lane < kThreadsPerSide; ++lane) most = max(most, partial[lane][threadIdx.x]);
+    for (int part = 0; part < kThreadsPerSide; ++part) amax = max(amax, partial[part][threadIdx.x]);
   }
-  if constexpr (kTile == squares) {
+  if constexpr (kGroup == squares) {
     if (threadIdx.x < kTileSize) {
-      most = __reduce_max_sync(0xffffffff, most);
-      if (threadIdx.x % 32 == 0) of_warp[threadIdx.x / 32] = most;
+      amax = __reduce_max_sync(0xffffffff, amax);
+      if (threadIdx.x % 32 == 0) warp_amax[threadIdx.x / 32] = amax;
     }
     __syncthreads();
-    most = max(max(of_warp[0], of_warp[1]), max(of_warp[2], of_warp[3]));
+    amax = max(max(warp_amax[0], warp_amax[1]), max(warp_amax[2], warp_amax[3]));
   }
-  return __uint_as_float(most);
+  return __uint_as_float(amax);
 }
 
-// Where the scale of the tile's row t or column t is kept, for thread t. Null if it has none.
-template <Tile kTile, bool kTransposed>
-__device__ float* ScaleAddress(float* scales, const Place& at) {
-  const Index row = at.down * kTileSize + threadIdx.x, column = at.across * kTileSize + threadIdx.x;
+// Returns to thread t the address of the scale for the tile's row t or column t, or null if that
+// thread has no scale to read or write.
+template <ScaleGroup kGroup, bool kTransposed>
+__device__ float* ScaleAddress(float* scales, const Position& pos) {
+  const Index row = pos.tile_row * kTileSize + threadIdx.x;
+  const Index column = pos.tile_column * kTileSize + threadIdx.x;
   if (threadIdx.x >= kTileSize) return nullptr;
-  if ((kTile == rows || kTile == row_blocks) && row >= at.height) return nullptr;
-  if ((kTile == columns || kTile == column_blocks) && column >= at.width) return nullptr;
-  switch (kTile) {
+  if ((kGroup == rows || kGroup == row_blocks) && row >= pos.height) return nullptr;
+  if ((kGroup == columns || kGroup == column_blocks) && column >= pos.width) return nullptr;
+  switch (kGroup) {
     case rows:
-      return scales + at.matrix * at.height + row;
+      return scales + pos.matrix * pos.height + row;
     case columns:
-      return scales + at.matrix * at.width + column;
+      return scales + pos.matrix * pos.width + column;
     case row_blocks:
-      return scales + (at.matrix * at.tiles_across + at.across) * at.height + row;
+      return scales + (pos.matrix * pos.tile_columns + pos.tile_column) * pos.height + row;
     case column_blocks:
-      return scales + (at.matrix * at.tiles_down + at.down) * at.width + column;
+      return scales + (pos.matrix * pos.tile_rows + pos.tile_row) * pos.width + column;
     case squares:
       if (threadIdx.x > 0) return nullptr;
-      return scales + (kTransposed
-                           ? (at.matrix * at.tiles_across + at.across) * at.tiles_down + at.down
-                           : Index(blockIdx.x));
+      return scales +
+             (kTransposed
+                  ? (pos.matrix * pos.tile_columns + pos.tile_column) * pos.tile_rows + pos.tile_row
+                  : Index(blockIdx.x));
     default:
-      return scales + at.matrix;
+      return scales + pos.matrix;
   }
 }
 
-// For thread t < 128, the scale of the tile's row t or column t. `tiles.scale_for` defines it.
-template <Type kType, Tile kTile, bool kTransposed>
-__device__ float FindScale(const Elements& own, const Place& at, float* scales) {
-  float* address = ScaleAddress<kTile, kTransposed>(scales, at);
-  if constexpr (kTile < row_blocks) {
+// Returns to thread t < 128 the scale for the tile's row t or column t, which it either reads, or
+// computes and writes. The formula is that of `scale_for` in `jax_ltgemm/_quantize/reference.py`.
+template <Type kType, ScaleGroup kGroup, bool kTransposed>
+__device__ float FindScale(const Fragment& fragment, const Position& pos, float* scales) {
+  float* address = ScaleAddress<kGroup, kTransposed>(scales, pos);
+  if constexpr (kGroup < row_blocks) {
     return address ? *address : 1;
   } else {
-    constexpr float kLargestCode = kType == int8 ? 127 : kType == float8_e4m3fn ? 448 : 57344;
-    const float largest = Largest<kTile>(own, at);
-    const float scale = largest < 0x1p-110f ? 1 : largest / kLargestCode;
+    constexpr float kMaxValue = kType == int8 ? 127 : kType == float8_e4m3fn ? 448 : 57344;
+    const float amax = TileAmax<kGroup>(fragment, pos);
+    const float scale = amax < 0x1p-110f ? 1 : amax / kMaxValue;
     if (address) *address = scale;
     return scale;
   }
 }
 
-template <Tile kTile>
-__device__ void Measure(const Elements& own, const Place& at, float* maxima) {
-  if constexpr (kTile >= row_blocks) {
-    const float largest = Largest<kTile>(own, at);
-    if (float* address = ScaleAddress<kTile, false>(maxima, at)) *address = largest;
+template <ScaleGroup kGroup>
+__device__ void WriteAmax(const Fragment& fragment, const Position& pos, float* amaxes) {
+  if constexpr (kGroup >= row_blocks) {
+    const float amax = TileAmax<kGroup>(fragment, pos);
+    if (float* address = ScaleAddress<kGroup, false>(amaxes, pos)) *address = amax;
   }
 }
 
 // ---- Writing.
 
-__device__ void Store(const Copy& copy, Index row, Index column, uint2 codes) {
+// Stores eight quantised values, or as many of them as fit in the copy's row.
+__device__ void Store(const Copy& copy, Index row, Index column, uint2 packed) {
   unsigned char* first = copy.data + row * copy.row_length + column;
   if ((copy.row_length | Index(copy.data)) % kFragmentSize == 0) {
-    if (column < copy.row_length) *(uint2*)first = codes;
+    if (column < copy.row_length) *(uint2*)first = packed;
     return;
   }
 #pragma unroll
   for (int j = 0; j < kFragmentSize; ++j) {
-    if (column + j < copy.row_length) first[j] = (j < 4 ? codes.x : codes.y) >> j % 4 * 8;
+    if (column + j < copy.row_length) first[j] = (j < 4 ? packed.x : packed.y) >> j % 4 * 8;
   }
 }
 
-template <Type kType, Tile kTile, bool kTransposed>
-__device__ void Write(const Elements& own, const Place& at, const Copy& copy) {
-  __shared__ float factors[kTileSize];
-  const float scale = FindScale<kType, kTile, kTransposed>(own, at, copy.scale);
-  if (threadIdx.x < kTileSize) factors[threadIdx.x] = 1 / scale;
+template <Type kType, ScaleGroup kGroup, bool kTransposed>
+__device__ void WriteCopy(const Fragment& fragment, const Position& pos, const Copy& copy) {
+  __shared__ float inverse_scales[kTileSize];
+  const float scale = FindScale<kType, kGroup, kTransposed>(fragment, pos, copy.scale);
+  if (threadIdx.x < kTileSize) inverse_scales[threadIdx.x] = 1 / scale;
   __syncthreads();
 
-  constexpr bool kByColumn = kTile == columns || kTile == column_blocks;
-  float factor[kFragmentSize];
+  constexpr bool kByColumn = kGroup == columns || kGroup == column_blocks;
+  float inverse_scale[kFragmentSize];
 #pragma unroll
-  for (int i = 0; i < kFragmentSize; ++i)
-    factor[i] = factors[(kByColumn ? at.x : at.y) * kFragmentSize + i];
+  for (int i = 0; i < kFragmentSize; ++i) {
+    inverse_scale[i] = inverse_scales[(kByColumn ? pos.x : pos.y) * kFragmentSize + i];
+  }
 
-  // The codes of this thread's part of one of the copy's rows.
-  const auto encode = [&](int line) {
+  // Quantises one row of the fragment, or one column for a transposed copy.
+  const auto quantize_line = [&](int line) {
     Bits pairs[kFragmentSize / 2];
 #pragma unroll
     for (int j = 0; j < kFragmentSize; j += 2) {
       const auto scaled = [&](int step) {
         const int row = kTransposed ? step : line, column = kTransposed ? line : step;
-        return own(row, column) * factor[kByColumn ? column : row];
+        return fragment(row, column) * inverse_scale[kByColumn ? column : row];
       };
-      pairs[j / 2] = Encode<kType>(scaled(j), scaled(j + 1));
+      pairs[j / 2] = Quantize<kType>(scaled(j), scaled(j + 1));
     }
     return make_uint2(pairs[0] | pairs[1] << 16, pairs[2] | pairs[3] << 16);
   };
 
-  // Threads swap places across the diagonal. The XOR spreads them over the memory's banks.
-  __shared__ uint2 swapped[kTransposed ? kTileSize : 1][kThreadsPerSide];
+  // To transpose the tile, thread (y, x) passes its values to thread (x, y) through shared memory.
+  // The XOR avoids bank conflicts.
+  __shared__ uint2 staging[kTransposed ? kTileSize : 1][kThreadsPerSide];
   if constexpr (kTransposed) {
 #pragma unroll
-    for (int i = 0; i < kFragmentSize; ++i)
-      swapped[at.x * kFragmentSize + i][at.y ^ at.x] = encode(i);
+    for (int i = 0; i < kFragmentSize; ++i) {
+      staging[pos.x * kFragmentSize + i][pos.y ^ pos.x] = quantize_line(i);
+    }
     __syncthreads();
   }
-  const Index lines = kTransposed ? at.width : at.height;
-  const Index top = (kTransposed ? at.across : at.down) * kTileSize + at.y * kFragmentSize;
-  const Index left = (kTransposed ? at.down : at.across) * kTileSize + at.x * kFragmentSize;
+  const Index copy_rows = kTransposed ? pos.width : pos.height;
+  const Index top =
+      (kTransposed ? pos.tile_column : pos.tile_row) * kTileSize + pos.y * kFragmentSize;
+  const Index left =
+      (kTransposed ? pos.tile_row : pos.tile_column) * kTileSize + pos.x * kFragmentSize;
 #pragma unroll
   for (int i = 0; i < kFragmentSize; ++i) {
-    if (top + i >= lines) continue;
-    const uint2 codes = kTransposed ? swapped[at.y * kFragmentSize + i][at.y ^ at.x] : encode(i);
-    Store(copy, at.matrix * lines + top + i, left, codes);
+    if (top + i >= copy_rows) continue;
+    const uint2 packed =
+        kTransposed ? staging[pos.y * kFragmentSize + i][pos.y ^ pos.x] : quantize_line(i);
+    Store(copy, pos.matrix * copy_rows + top + i, left, packed);
   }
 }
 
 // ---- The kernels.
 
+// Writes the quantised copies of each output, and the scales that are not inputs.
 extern "C" __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
     ltgemm_cast(const Arguments arguments) {
-  const Place at(arguments.height, arguments.width);
-  Elements own[OUTPUTS];
-  Make(arguments, at, own);
+  const Position pos(arguments.height, arguments.width);
+  Fragment fragments[OUTPUTS];
+  ComputeOutputs(arguments, pos, fragments);
 #pragma unroll
   for (int i = 0; i < OUTPUTS; ++i) {
     if (i > 0) __syncthreads();  // The outputs use the same shared memory.
     if constexpr (STRAIGHT_TILE != absent) {
-      Write<STRAIGHT_TYPE, STRAIGHT_TILE, false>(own[i], at, arguments.outputs[i].straight);
+      WriteCopy<STRAIGHT_TYPE, STRAIGHT_TILE, false>(fragments[i], pos,
+                                                     arguments.outputs[i].straight);
     }
     if constexpr (TRANSPOSED_TILE != absent) {
-      Write<TRANSPOSED_TYPE, TRANSPOSED_TILE, true>(own[i], at, arguments.outputs[i].transposed);
+      WriteCopy<TRANSPOSED_TYPE, TRANSPOSED_TILE, true>(fragments[i], pos,
+                                                        arguments.outputs[i].transposed);
     }
   }
 }
 
-// Writes the largest magnitudes of the tiles in place of their scales.
+// Writes only each block's amax, in place of its scale. The caller reduces these to get the scales
+// that extend beyond one tile.
 extern "C" __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
     ltgemm_measure(const Arguments arguments) {
-  const Place at(arguments.height, arguments.width);
-  Elements own[OUTPUTS];
-  Make(arguments, at, own);
+  const Position pos(arguments.height, arguments.width);
+  Fragment fragments[OUTPUTS];
+  ComputeOutputs(arguments, pos, fragments);
 #pragma unroll
   for (int i = 0; i < OUTPUTS; ++i) {
-    Measure<STRAIGHT_TILE>(own[i], at, arguments.outputs[i].straight.scale);
-    Measure<TRANSPOSED_TILE>(own[i], at, arguments.outputs[i].transposed.scale);
+    WriteAmax<STRAIGHT_TILE>(fragments[i], pos, arguments.outputs[i].straight.scale);
+    WriteAmax<TRANSPOSED_TILE>(fragments[i], pos, arguments.outputs[i].transposed.scale);
   }
 }

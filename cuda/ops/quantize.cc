@@ -8,6 +8,7 @@
 namespace ltgemm {
 namespace {
 
+// The attributes and buffers of one call.
 struct QuantizerCall {
   struct Array : Buffer {
     void* pointer = nullptr;
@@ -28,15 +29,18 @@ struct QuantizerCall {
   void Run(CUstream stream) const;
 };
 
-int64_t Tiles(int64_t length) { return (length + quantizer::kTileSize - 1) / quantizer::kTileSize; }
+int64_t CountTiles(int64_t length) {
+  return (length + quantizer::kTileSize - 1) / quantizer::kTileSize;
+}
 
+// The number of scales for one matrix, given the name of a ScaleGroup in the kernel's source.
 int64_t CountScales(std::string_view tile, int64_t height, int64_t width) {
   if (tile == "whole") return 1;
   if (tile == "rows") return height;
   if (tile == "columns") return width;
-  if (tile == "row_blocks") return height * Tiles(width);
-  if (tile == "column_blocks") return Tiles(height) * width;
-  if (tile == "squares") return Tiles(height) * Tiles(width);
+  if (tile == "row_blocks") return height * CountTiles(width);
+  if (tile == "column_blocks") return CountTiles(height) * width;
+  if (tile == "squares") return CountTiles(height) * CountTiles(width);
   throw Failure("unknown tile '" + std::string(tile) + "'");
 }
 
@@ -44,8 +48,9 @@ void Require(bool condition, const char* what) {
   if (!condition) throw Failure(std::string("the quantiser's ") + what);
 }
 
-quantizer::Copy Describe(const QuantizerCall& call, const QuantizerCall::Copy& copy,
-                         bool transposed) {
+// Checks one copy's buffers against the input, and returns them as the kernel takes them.
+quantizer::Copy CheckedCopy(const QuantizerCall& call, const QuantizerCall::Copy& copy,
+                            bool transposed) {
   const std::string_view tile = transposed ? call.transposed_tile : call.straight_tile;
   if (tile == "absent") return {};
   const auto& [data, scale] = copy;
@@ -57,18 +62,19 @@ quantizer::Copy Describe(const QuantizerCall& call, const QuantizerCall::Copy& c
   float* const scales = static_cast<float*>(scale.pointer);
   if (call.kernel == "measure") return {nullptr, scales, 0};
 
-  const int64_t lines = transposed ? width : height, length = transposed ? height : width;
-  Require(data.rank == 3 && data.type->bytes == 1 && data.dims[0] == count &&
-              data.rows() == lines && data.columns() >= length &&
-              Tiles(data.columns()) == Tiles(length),
+  const int64_t rows = transposed ? width : height, length = transposed ? height : width;
+  Require(data.rank == 3 && data.type->bytes == 1 && data.dims[0] == count && data.rows() == rows &&
+              data.columns() >= length && CountTiles(data.columns()) == CountTiles(length),
           "result does not fit its input");
   return {static_cast<unsigned char*>(data.pointer), scales, data.columns()};
 }
 
-bool IsLike(const Buffer& a, const Buffer& b) {
+bool SameTypeAndShape(const Buffer& a, const Buffer& b) {
   return a.type == b.type && std::equal(a.dims, a.dims + a.rank, b.dims, b.dims + b.rank);
 }
 
+// The macros that select the kernel's variant. A copy without data still needs a type, which is
+// then unused.
 Macros ChooseVariant(const QuantizerCall& call) {
   auto type = [](const Buffer& data) { return data ? data.type->name : "int8"; };
   const std::pair<std::string, std::string_view> values[] = {
@@ -102,15 +108,17 @@ QuantizerCall::Array& QuantizerCall::Find(std::string_view name) {
 
 void QuantizerCall::Run(CUstream stream) const {
   Require(input.rank == 3, "input needs three axes");
-  Require(activation == "none" ? !up : IsLike(gate, input) && (!up || IsLike(up, input)),
+  Require(activation == "none"
+              ? !up
+              : SameTypeAndShape(gate, input) && (!up || SameTypeAndShape(up, input)),
           "inputs do not agree");
   quantizer::Arguments arguments{input.pointer, gate.pointer,    up.pointer,
                                  input.rows(),  input.columns(), {}};
   for (int i = 0; i < (up ? 2 : 1); ++i) {
-    arguments.outputs[i].straight = Describe(*this, outputs[i].straight, false);
-    arguments.outputs[i].transposed = Describe(*this, outputs[i].transposed, true);
+    arguments.outputs[i].straight = CheckedCopy(*this, outputs[i].straight, false);
+    arguments.outputs[i].transposed = CheckedCopy(*this, outputs[i].transposed, true);
   }
-  const int64_t blocks = input.dims[0] * Tiles(input.rows()) * Tiles(input.columns());
+  const int64_t blocks = input.dims[0] * CountTiles(input.rows()) * CountTiles(input.columns());
   Require(blocks <= std::numeric_limits<int32_t>::max(), "input has 2**31 tiles or more");
   if (blocks == 0) return;
 

@@ -10,8 +10,9 @@ namespace {
 
 std::atomic<int> cuda_major{0};
 
-// The wheels of NVRTC 13.0 cannot find the builtins beside them unless those are open already.
-// Where there are none beside it, NVRTC looks for itself and reports what it misses.
+// NVRTC 13.0 from a wheel cannot find the builtins library in its own directory unless that is
+// already loaded, so load it here. If it is not there, NVRTC searches for it and reports a failure
+// itself.
 const Nvrtc* OpenNvrtc() {
   const Nvrtc* nvrtc = new Nvrtc("libnvrtc.so." + std::to_string(cuda_major));
   const std::string path = nvrtc->Path(), directory = path.substr(0, path.rfind('/') + 1);

@@ -1,4 +1,5 @@
-// cuBLASLt, NVRTC and the driver, resolved at run time so that one binary serves CUDA 12 and 13.
+// Loads cuBLASLt, NVRTC and the CUDA driver at run time, so that one binary serves CUDA 12 and 13.
+// It also has the error checks and device queries that all other files use.
 #pragma once
 
 #include <cublasLt.h>
@@ -12,7 +13,8 @@
 
 namespace ltgemm {
 
-// Thrown anywhere in this directory; the handler and nanobind turn it into a Python exception.
+// The error that all our code throws. The FFI handlers and nanobind turn it into a Python
+// exception.
 struct Failure : std::runtime_error {
   using std::runtime_error::runtime_error;
 };
@@ -21,7 +23,7 @@ struct Failure : std::runtime_error {
 template <typename Handle, typename Status = cublasStatus_t>
 using Owned = std::unique_ptr<std::remove_pointer_t<Handle>, Status (*)(Handle)>;
 
-// Stays open for the life of the process.
+// A library opened with dlopen. It stays open for the life of the process.
 class SharedLibrary {
  public:
   explicit SharedLibrary(std::string soname);
@@ -34,7 +36,8 @@ class SharedLibrary {
   void* handle_;
 };
 
-// The indirection lets cuda.h first rename a function to its current version.
+// Declares a member that points to the library's function of the same name. Going through a second
+// macro lets cuda.h first rename the function to its current version, such as cuEventDestroy_v2.
 #define LTGEMM_QUOTE(name) #name
 #define LTGEMM_IMPORT(name) \
   decltype(&::name) name = reinterpret_cast<decltype(&::name)>(Find(LTGEMM_QUOTE(name)))
@@ -112,27 +115,30 @@ struct Driver : SharedLibrary {
       reinterpret_cast<decltype(&::cuEventElapsedTime)>(Find("cuEventElapsedTime"));
 };
 
-// Names the CUDA major version whose libraries `Lt` and `Rtc` open on first use. If JAX has
-// loaded them by then, they are the same copies.
+// Sets the CUDA major version whose libraries `Lt` and `Rtc` open on first use. If JAX has loaded
+// them by then, we get the same copies.
 void SelectCuda(int major);
 const CublasLt& Lt();
 const Nvrtc& Rtc();
 const Driver& Cuda();
 
+// These throw a Failure that says "<status> while <action>", unless the status is success.
 void Check(cublasStatus_t status, const char* action);
 void Check(CUresult status, const char* action);
 void Check(nvrtcResult status, const char* action);
 
 CUdevice CurrentDevice();
 int DeviceAttribute(CUdevice_attribute attribute);
-// Of the current device, as major * 10 + minor.
+// The current device's compute capability, as major * 10 + minor.
 int ComputeCapability();
 
+// Whether work on the stream is being recorded into a CUDA graph instead of run.
 bool IsCapturing(CUstream stream);
-// A stream of the current device that waits for no other.
+// Creates a stream on the current device that does not synchronise with the default stream.
 Owned<CUstream, CUresult> MakeStream();
 
-// Lets this thread allocate and load kernels without voiding a capture in progress.
+// While it exists, this thread may allocate memory and load kernels without invalidating a stream
+// capture that is in progress.
 class RelaxedCapture {
  public:
   RelaxedCapture() { Check(Cuda().cuThreadExchangeStreamCaptureMode(&mode_), "relaxing capture"); }

@@ -34,11 +34,11 @@ class Stopwatch {
 
 }  // namespace
 
-Scratch::Scratch(size_t bytes, CUstream stream) : stream_(stream) {
+ScratchMemory::ScratchMemory(size_t bytes, CUstream stream) : stream_(stream) {
   if (!bytes || Cuda().cuMemAllocAsync(&address_, bytes, stream) != CUDA_SUCCESS) address_ = 0;
 }
 
-Scratch::~Scratch() {
+ScratchMemory::~ScratchMemory() {
   if (!address_) return;
   Cuda().cuMemFreeAsync(address_, stream_);
   Cuda().cuStreamSynchronize(stream_);  // Only then does the driver's pool give the memory back.
@@ -46,21 +46,24 @@ Scratch::~Scratch() {
 
 Timer::Timer(CUstream stream)
     : stream_(stream),
-      filler_bytes_(2 * size_t(DeviceAttribute(CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE))),
-      filler_(filler_bytes_, stream) {}
+      flush_bytes_(2 * size_t(DeviceAttribute(CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE))),
+      flush_buffer_(flush_bytes_, stream) {}
 
-// It also keeps the GPU busy while the host enqueues, so that the host's time is not counted.
-void Timer::Flush() const {
-  if (!filler_.address()) return;
-  Check(Cuda().cuMemsetD32Async(filler_.address(), 0, filler_bytes_ / 4, stream_), "flushing L2");
+// Evicts the L2 cache by filling a buffer of twice its size. That also keeps the GPU busy while the
+// host enqueues the next work, so the host's time is not measured.
+void Timer::FlushL2() const {
+  if (!flush_buffer_.address()) return;
+  Check(Cuda().cuMemsetD32Async(flush_buffer_.address(), 0, flush_bytes_ / 4, stream_),
+        "flushing L2");
 }
 
-std::vector<float> Timer::Cold(const std::vector<Work>& works) const {
+std::vector<float> Timer::TimeCold(const std::vector<Work>& works) const {
   std::vector<Stopwatch> stopwatches(works.size());
-  // A head start for the host, or the first would be charged for its delay.
-  for (size_t i = 0; i < works.size(); ++i) Flush();
+  // Queue extra flushes so that the host gets ahead of the GPU. Otherwise the first measurement
+  // would include the host's delay.
+  for (size_t i = 0; i < works.size(); ++i) FlushL2();
   for (size_t i = 0; i < works.size(); ++i) {
-    Flush();
+    FlushL2();
     stopwatches[i].Enqueue(stream_, works[i]);
   }
   Check(Cuda().cuStreamSynchronize(stream_), "timing algorithms");
@@ -69,8 +72,8 @@ std::vector<float> Timer::Cold(const std::vector<Work>& works) const {
   return times;
 }
 
-std::vector<std::vector<float>> Timer::Sustained(const std::vector<Work>& works, float estimate,
-                                                 int rounds) const {
+std::vector<std::vector<float>> Timer::TimeSustained(const std::vector<Work>& works, float estimate,
+                                                     int rounds) const {
   auto runs_in = [&](float microseconds) { return int(std::ceil(microseconds / estimate)); };
   auto repeat = [&](const Work& work, float microseconds) {
     for (int run = 0; run < runs_in(microseconds); ++run) work();
@@ -81,7 +84,8 @@ std::vector<std::vector<float>> Timer::Sustained(const std::vector<Work>& works,
   std::vector<std::vector<float>> samples(works.size());
   for (int round = 0; round < rounds; ++round) {
     for (size_t turn = 0; turn < works.size(); ++turn) {
-      // There and back, so that a GPU that is warming up favours none.
+      // Reverse the order in every other round, so that a GPU that is heating up favours no
+      // candidate.
       const size_t i = round % 2 ? works.size() - 1 - turn : turn;
       repeat(works[i], kSettleMicroseconds);
       stopwatch.Enqueue(stream_, [&] { repeat(works[i], kTurnMicroseconds); });

@@ -1,4 +1,4 @@
-// Times work on a stream, which it synchronises and which must therefore not be capturing.
+// Times work on a stream. Timing synchronises the stream, which therefore must not be capturing.
 #pragma once
 
 #include <functional>
@@ -10,12 +10,12 @@ namespace ltgemm {
 
 using Work = std::function<void()>;
 
-// Device memory from outside XLA's pool. Null if the GPU has none to spare.
-class Scratch {
+// Device memory from outside XLA's pool. The address is 0 if the GPU has too little free memory.
+class ScratchMemory {
  public:
-  Scratch(size_t bytes, CUstream stream);
-  Scratch(const Scratch&) = delete;
-  ~Scratch();
+  ScratchMemory(size_t bytes, CUstream stream);
+  ScratchMemory(const ScratchMemory&) = delete;
+  ~ScratchMemory();
 
   CUdeviceptr address() const { return address_; }
 
@@ -29,21 +29,22 @@ class Timer {
  public:
   explicit Timer(CUstream stream);
 
-  // One run of each, with a cold L2 cache: in a model, the weights have left it since their last
-  // use.
-  std::vector<float> Cold(const std::vector<Work>& works) const;
+  // Times one run of each piece of work with a cold L2 cache. That is realistic, because in a model
+  // the weights have been evicted since their last use.
+  std::vector<float> TimeCold(const std::vector<Work>& works) const;
 
-  // For each, the time of a run when it runs back to back for long enough that the GPU's clock
-  // follows the power it draws. A run takes about `estimate`.
-  std::vector<std::vector<float>> Sustained(const std::vector<Work>& works, float estimate,
-                                            int rounds) const;
+  // Times each piece of work back to back, for long enough that the GPU's clock adapts to the power
+  // it draws. Returns, for each, the mean time of a run in every round. `estimate` is the
+  // approximate time of one run.
+  std::vector<std::vector<float>> TimeSustained(const std::vector<Work>& works, float estimate,
+                                                int rounds) const;
 
  private:
-  void Flush() const;
+  void FlushL2() const;
 
   CUstream stream_;
-  size_t filler_bytes_;
-  Scratch filler_;
+  size_t flush_bytes_;
+  ScratchMemory flush_buffer_;
 };
 
 }  // namespace ltgemm
