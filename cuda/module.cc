@@ -96,11 +96,6 @@ NB_MODULE(_extension, module) {
       .def_prop_ro("configuration", [](const Candidate& c) { return ConfigurationOf(c.algorithm); })
       .def_ro("workspace_bytes", &Candidate::workspace_bytes);
 
-  module.def("handler", [] { return nb::capsule(Handlers().at("ltgemm_matmul_v1")); });
-  module.def("quantize_handler", [] { return nb::capsule(Handlers().at("ltgemm_quantize_v1")); });
-  module.def("compile_quantizer", [](const Macros& macros, int capability) {
-    return CompileKernel("quantize.cu", macros, "sm_" + std::to_string(capability), std::nullopt);
-  });
   module.def("handlers", &HandlerCapsules);
   module.def("compile_kernel", &CompileKernel, nb::arg("source_name"), nb::arg("macros"),
              nb::arg("architecture"), nb::arg("text") = nb::none());

@@ -23,15 +23,6 @@ class Candidate:
     configuration: _Algorithm
     workspace_bytes: int
 
-def handler() -> object:
-    """The FFI handler of products, as a capsule."""
-
-def quantize_handler() -> object:
-    """The FFI handler of the quantiser, as a capsule."""
-
-def compile_quantizer(macros: list[str], capability: int, /) -> bytes:
-    """The machine code of one variant of the quantiser, through NVRTC. It needs no GPU."""
-
 def handlers() -> dict[str, object]:
     """Every FFI handler as a capsule, by its target name."""
 
