@@ -1,6 +1,7 @@
 """Has the extension open the cuBLASLt and NVRTC under a directory, given their major version.
 
-Opening a library looks up every symbol that `cuda/libraries.h` imports from it, and needs no GPU.
+Opening a library looks up every symbol that `cuda/runtime/libraries.h` imports from it.
+It needs no GPU.
 """
 
 import ctypes
@@ -25,5 +26,5 @@ macros = [
     "TRANSPOSED_TILE=columns",
 ]
 # For Blackwell, which an old NVRTC does not know.
-assert _extension.compile_quantizer(macros, 100).startswith(b"\x7fELF")
+assert _extension.compile_kernel("quantize.cu", macros, "sm_100").startswith(b"\x7fELF")
 print(f"cuBLASLt {version} and NVRTC have every symbol we import, and the quantiser compiles.")
