@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_ltgemm import _device, gemm
+from jax_ltgemm import _device, gemm, quantize
 
 _GPU_SHAPE = (8192, 3072, 768)
 _OTHER_SHAPE = (256, 384, 128)
@@ -45,10 +45,26 @@ def main() -> None:
         sys.exit(f"{problem} differs from jnp.dot: the relative error is {error:.1e}")
     print(f"{problem} matches jnp.dot (relative error {error:.1e})")
 
+    _check_quantiser(inputs[0])
+
     if on_gpu:
         rounds = [[_microseconds(f, inputs) for f in (ours, theirs)] for _ in range(5)]
         fused, plain = map(statistics.median, zip(*rounds, strict=True))
         print(f"gemm takes {fused:.0f} microseconds, jnp.dot takes {plain:.0f}")
+
+
+def _check_quantiser(x: jax.Array) -> None:
+    """On a GPU with FP8, this compiles a kernel of ours and runs it."""
+    got, want = np.asarray(quantize(x, block=(1, 128)).dequantize()), np.asarray(x, np.float32)
+    error = np.linalg.norm(got - want) / np.linalg.norm(want)
+    if not error < 2**-4:
+        sys.exit(f"quantize is wrong: the relative error is {error:.1e}")
+    device = _device.current_device()
+    if why := device.why_no_kernels():
+        where = f"XLA, which is slower, because {why}"
+    else:
+        where = "a kernel of ours" if _device.gpus() and device.has_fp8 else "plain JAX"
+    print(f"quantize is right to FP8's precision (relative error {error:.1e}), in {where}")
 
 
 def _report_device() -> bool:

@@ -9,6 +9,7 @@ import numpy as np
 
 from jax_ltgemm._dtypes import (
     BF16,
+    C128,
     COMPLEX,
     EIGHT_BIT,
     F32,
@@ -21,7 +22,13 @@ from jax_ltgemm._dtypes import (
     SIXTEEN_BIT,
     widen,
 )
-from jax_ltgemm._precision import FP8_PRESETS, Precision, parse_precision
+from jax_ltgemm._precision import (
+    FP8_PRESETS,
+    Precision,
+    for_scaled_operands,
+    parse_precision,
+    under_recipe,
+)
 from jax_ltgemm._problem import Problem
 from jax_ltgemm._reference import ACTIVATIONS
 from jax_ltgemm._shapes import LabelAxes
@@ -66,12 +73,22 @@ def describe(
 
     extras = len(arrays) > 2 or any(number != 1 for number in host.values())
     bare = not (extras or host.keys() - {"alpha", "beta"} or activation or return_amax)
+    weak_type = False
+    if out_dtype is None and all(jax.typeof(arrays[name]).weak_type for name in "ab"):
+        out_dtype, weak_type = _type_of_weak_product(arrays)
     out_dtype = _result_dtype(out_dtype, dtypes[0], bare)
-    exact = out_dtype == I32 and fused != "gelu" and not custom and _all_integers(host, arrays)
+    if out_dtype in (F64, C128) and dtypes[0] != I8 and not quantizes:
+        dtypes = (widen(*dtypes, F64),) * 2  # As in `lax.dot_general`, the sums are 64-bit too.
+    keeps_integers = fused != "gelu" and not custom
 
     precision = parse_precision(precision)
-    if not quantizes:
+    if quantizes:
+        precision = under_recipe(precision)
+    else:
         _check_precision(precision, arrays["a"], arrays["b"])
+        has_scales = (host.keys() | arrays.keys()) & {"a_scale", "b_scale"}
+        if has_scales or any(arrays[name].dtype in EIGHT_BIT for name in "ab"):
+            precision = for_scaled_operands(precision, dtypes)
 
     problem = Problem(
         operand_axes=tuple((name, axes[name]) for name in arrays),
@@ -82,11 +99,12 @@ def describe(
         out_scale=host.get("out_scale", 1.0),
         activation=fused,
         dtypes=dtypes,
-        epilogue_dtype=I32 if exact else widen(*dtypes, out_dtype),
+        epilogue_dtype=_epilogue_dtype(dtypes, out_dtype, keeps_integers, host, arrays),
         out_dtype=out_dtype,
         precision=precision,
         implementation=implementation,
         tuning=tuning,
+        weak_type=weak_type,
     )
     return problem, list(arrays.values()), custom
 
@@ -134,6 +152,8 @@ def _split_host_numbers(
 
 
 def as_array(name: str, value: Any) -> jax.Array:
+    if isinstance(value, np.ma.MaskedArray):
+        raise TypeError(f"{name} is a masked array, but JAX has no masks. Pass {name}.filled(0).")
     if not isinstance(value, jax.Array):
         given = f"of type {type(value).__name__}"
         if isinstance(value, np.ndarray):
@@ -214,12 +234,34 @@ def _result_dtype(requested: Any, operand: np.dtype, bare: bool) -> np.dtype:
     return np.dtype(dtype)
 
 
-def _all_integers(host: Mapping[str, complex], arrays: Mapping[str, jax.Array]) -> bool:
-    """Whether the whole formula is over integers, and so can be computed exactly in int32."""
-    if (host.keys() | arrays.keys()) & {"a_scale", "b_scale"}:
-        return False
-    whole = all(number.real.is_integer() and abs(number) < 2**31 for number in host.values())
-    return whole and all(np.can_cast(array.dtype, I32) for array in arrays.values())
+def _type_of_weak_product(arrays: Mapping[str, jax.Array]) -> tuple[np.dtype, bool]:
+    """The result's type, and whether it is weak. As in `a @ b + c`, the other arrays decide."""
+    floating = [x for x in arrays.values() if x.dtype in OPERAND_TYPES and x.dtype not in EIGHT_BIT]
+    with jax.numpy_dtype_promotion("standard"):
+        return jnp.result_type(*floating), all(jax.typeof(x).weak_type for x in floating)
+
+
+def _epilogue_dtype(
+    dtypes: tuple[np.dtype, np.dtype],
+    out_dtype: np.dtype,
+    keeps_integers: bool,
+    host: Mapping[str, complex],
+    arrays: Mapping[str, jax.Array],
+) -> np.dtype:
+    """A floating type, unless the whole formula is over integers and can be exact in int32."""
+    if out_dtype != I32:
+        return widen(*dtypes, out_dtype)
+    scaled = (host.keys() | arrays.keys()) & {"a_scale", "b_scale"}
+    whole = all(x.real.is_integer() and -(2**31) <= x.real < 2**31 for x in host.values())
+    with jax.numpy_dtype_promotion("standard"):
+        integers = all(
+            not jnp.issubdtype(x.dtype, jnp.inexact) and jnp.result_type(x, I32) == I32
+            for x in arrays.values()
+        )
+    if keeps_integers and whole and integers and not scaled:
+        return I32
+    # float32 cannot hold every int32, so float64 is used where JAX has it.
+    return widen(*dtypes, jax.dtypes.canonicalize_dtype(F64))
 
 
 def _check_precision(precision: Precision, a: jax.Array, b: jax.Array) -> None:

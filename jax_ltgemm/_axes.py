@@ -15,6 +15,7 @@ import jax.numpy as jnp
 
 BLOCK = 128
 UNIT = "_"
+MAX_LENGTH = 2**31 - 1
 
 Size = Any  # An int, or a symbolic dimension under jax.export.
 Sizes = Mapping[str, Size]
@@ -99,3 +100,21 @@ def measure(operands: Iterable[tuple[str, Sequence[Size]]]) -> dict[str, Size]:
         if label.islower()
     }
     return sizes | {label.upper(): ceil_div(sizes.get(label, 1), BLOCK) for label in "mnk"}
+
+
+def pad_axis(array: jax.Array, axis: int, length: Size) -> jax.Array:
+    """Appends zeros until the axis has this length."""
+    if array.shape[axis] == length:
+        return array
+    widths = [(0, 0)] * array.ndim
+    widths[axis] = (0, length - array.shape[axis])
+    return jnp.pad(array, widths)
+
+
+def check_lengths(*shapes: Sequence[Size]) -> None:
+    for shape in shapes:
+        if any(isinstance(size, int) and size > MAX_LENGTH for size in shape):
+            raise ValueError(
+                f"An array has shape {tuple(shape)}, which exceeds the limit of 2**31 - 1 for the "
+                "length of an axis. Split the array along that axis."
+            )

@@ -7,12 +7,15 @@ from jax import lax
 from jax_ltgemm import _call, _reference
 from jax_ltgemm._axes import Labelled, extent
 from jax_ltgemm._device import Device
+from jax_ltgemm._dtypes import F32, F64, FP8, holds
+from jax_ltgemm._fusion import rounded_bias_dtype
 from jax_ltgemm._plan import NoKernel, Plan, make_plan
 from jax_ltgemm._problem import Operands, Problem, sizes_of
 
 
 def prepare(problem: Problem, operands: Operands, device: Device) -> tuple[Plan, Operands]:
     """A plan, and its operands, which may have been dequantised. Raises `NoKernel`."""
+    operands = _round_bias(problem, operands)
     try:
         return make_plan(problem, operands, device), operands
     except NoKernel:
@@ -22,13 +25,33 @@ def prepare(problem: Problem, operands: Operands, device: Device) -> tuple[Plan,
     return make_plan(problem, operands, device), operands
 
 
+def _round_bias(problem: Problem, operands: Operands) -> Operands:
+    """Rounds a bias that GELU follows as the fused kernel needs it, whether or not it is fused.
+
+    GELU is often fused only without `grad`, and the value must not depend on that.
+    """
+    bias, dtype = operands.get("bias"), rounded_bias_dtype(problem)
+    if problem.activation != "gelu" or not bias or bias.array.dtype not in (F32, F64):
+        return operands
+    if holds(dtype, bias.array.dtype) or problem.dtypes[0] not in (problem.out_dtype, *FP8):
+        return operands
+    # Without the barrier, XLA would cancel this cast against one back to float32.
+    rounded = lax.optimization_barrier(_reference.cast_addend(problem, bias.array, dtype))
+    return {**operands, "bias": Labelled(rounded, bias.axes)}
+
+
 def fill_buffers(plan: Plan, operands: Operands) -> dict[str, jax.Array]:
     return {name: _fill(name, plan, operands) for name in plan.call.operands}
 
 
 def evaluate(plan: Plan, operands: Operands) -> list[jax.Array]:
     """What `_reference.evaluate` gives, with the product in cuBLASLt."""
-    results = _call.launch(plan.call, fill_buffers(plan, operands))
+    results = _finish(plan, operands, _call.launch(plan.call, fill_buffers(plan, operands)))
+    return [jax.nn.relu(results[0])] if plan.relu_follows else results
+
+
+def _finish(plan: Plan, operands: Operands, results: dict[str, jax.Array]) -> list[jax.Array]:
+    """Gives the call's results their final shapes, and applies what it did not fuse."""
     problem, layout, sizes = plan.problem, plan.layout, sizes_of(operands)
 
     def unfold(name: str) -> Labelled:

@@ -23,6 +23,12 @@ from jax_ltgemm._problem import FACTORS, Evaluate, Operands, Problem, select
 
 Arrays = Sequence[jax.Array]
 
+NOT_LINEAR = (
+    "jax.linear_transpose needs a linear function, but this product is not linear in its input: "
+    "a recipe or quantize makes scales from the input, or the input is used twice. Use jax.vjp, "
+    "or leave the recipe out."
+)
+
 
 def jvp(
     bind: Evaluate, primals: Arrays, tangents: Sequence[Any], *, problem: Problem
@@ -59,7 +65,11 @@ def _jvp(
     if dtype in FP8 or (problem.activation and (rescaled or problem.amax_axes is not None)):
         # The result does not tell the slope here.
         remark = "XLA applies the epilogue, since its derivative needs the bare product"
-        return differentiate(dataclasses.replace(problem, remark=remark), problem.epilogue_dtype)
+        remarked = dataclasses.replace(problem, remark=remark)
+        results, slopes = differentiate(remarked, problem.epilogue_dtype)
+        # The fused call rounds these cases differently, and `grad` must not change a value.
+        differs = dtype in FP8 or _reference.scaled_along_k(operands)
+        return bind(problem, operands) if differs else results, slopes
 
     # The tangents of the affine part; its unfused primal is dead code unless a factor has one.
     affine = dataclasses.replace(problem, activation=None, aux=False)
@@ -129,6 +139,8 @@ def gradients(
 ) -> dict[str, jax.Array]:
     """The gradients of the operands in `linear`, which are `None` in `known`."""
     operands, types = problem.label(known), dict(linear)
+    if len(types.keys() & {"a", "b", *FACTORS}) > 1:
+        raise TypeError(NOT_LINEAR)
     others, slope = dict(operands), operands.get("a_gelu")
     if slope and "a" in types and set(slope.labels) <= set(operands["a"].labels):
         del others["a_gelu"]  # `_gradient` moves it to the result.
@@ -159,7 +171,7 @@ def _gradient(
 
     direct = aval.dtype not in FP8 and (aval.dtype in COMPLEX or dtype not in COMPLEX)
     transposed = gradient_problem(problem, target, aval, dtype, aval.dtype if direct else dtype)
-    (gradient,) = bind(transposed, factors)
+    gradient = _reference.expose_to_checkify(*bind(transposed, factors))
     if not direct:
         gradient = gradient.real.astype(aval.dtype)
     sizes = measure([(target.axes, aval.shape)])

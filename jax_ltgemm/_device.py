@@ -5,13 +5,16 @@ import dataclasses
 import functools
 import importlib.util
 import re
+import warnings
 from collections.abc import Callable
 from types import ModuleType
 
 import jax
 from jax.extend.backend import backends
 
-from jax_ltgemm._call import QUANTIZE_TARGET, TARGET, Call
+from jax_ltgemm import _known_faults
+from jax_ltgemm._call import Call
+from jax_ltgemm._known_faults import Fault, Version, dotted
 
 # Earlier versions give a wrong bias when M or N is 1.
 OLDEST_CUBLAS = (12, 8, 4)
@@ -19,28 +22,71 @@ OLDEST_CUBLAS = (12, 8, 4)
 
 @dataclasses.dataclass(frozen=True)
 class Device:
-    """A GPU and its cuBLAS.
+    """A model of GPU, and the libraries that run on it.
 
     Attributes:
-        ask: Gives the workspace in bytes of each algorithm that the library has for a call.
-            `None` where there is no library to ask.
+        ask: Gives the workspace in bytes of each algorithm that cuBLASLt has for a call. `None`
+            where there is no library to ask.
+        check_compiler: Says why NVRTC cannot compile for this GPU, or returns an empty string.
+        others: The host's other models of GPU. Lowering is not told which GPU a program is for, so
+            the methods below answer for all of them.
     """
 
     name: str
-    capability: tuple[int, ...]
-    cublas: tuple[int, ...]
+    capability: Version
+    cublas: Version
     ask: Callable[[Call], list[int]] | None = None
+    check_compiler: Callable[[], str] = str
+    others: tuple["Device", ...] = ()
 
     def __str__(self) -> str:
-        return f"{self.name} with cuBLAS {dotted(self.cublas)}"
+        return f"{' and '.join(m.name for m in self.models)} with cuBLAS {dotted(self.cublas)}"
+
+    @property
+    def models(self) -> tuple["Device", ...]:
+        """Each model on its own."""
+        return dataclasses.replace(self, others=()), *self.others
+
+    @property
+    def has_fp8(self) -> bool:
+        return all(model.capability >= (8, 9) for model in self.models)
+
+    @property
+    def has_row_and_block_scales(self) -> bool:
+        return self.cublas >= (12, 9, 1) and all(m.capability == (9, 0) for m in self.models)
+
+    def has_fault(self, fault: Fault) -> bool:
+        return any(fault.affects(model.capability, self.cublas) for model in self.models)
+
+    def workspaces(self, call: Call) -> list[int]:
+        """For each index that is an algorithm on every model, the most workspace that it needs."""
+        answers = [model.ask(call) for model in self.models if model.ask]
+        return [max(needs) for needs in zip(*answers, strict=False)]
+
+    def why_no_kernels(self) -> str:
+        """Why kernels of our own cannot be compiled, or an empty string."""
+        return next(filter(None, (model.check_compiler() for model in self.models)), "")
 
 
 ASSUMED_H100 = Device("an assumed H100", capability=(9, 0), cublas=(13, 1, 0))
 
 
 def current_device() -> Device:
-    """This process's NVIDIA GPU or, when lowering for one without having one, an H100."""
-    return _open(gpus()[0]) if gpus() else ASSUMED_H100
+    """This process's NVIDIA GPUs or, when lowering for one without having one, an H100."""
+    first_of_model: dict[str, jax.Device] = {}
+    for gpu in gpus():
+        first_of_model.setdefault(gpu.device_kind, gpu)
+    return _open_all(*first_of_model.values()) if first_of_model else ASSUMED_H100
+
+
+@functools.cache
+def _open_all(*unlike_gpus: jax.Device) -> Device:
+    first, *others = map(_open, unlike_gpus)
+    device = dataclasses.replace(first, others=tuple(others))
+    capabilities = [model.capability for model in device.models]
+    if warning := _known_faults.warning_for(capabilities, device.cublas):
+        warnings.warn(f"{device} {warning}", RuntimeWarning, stacklevel=1)
+    return device
 
 
 def gpus() -> list[jax.Device]:
@@ -69,12 +115,13 @@ def let_the_cpu_compile() -> None:
 
 def _register(extension: ModuleType, cuda_major: int) -> None:
     extension.select_cuda(cuda_major)
+    extension.set_known_faults(_known_faults.rows_for_extension())
     _register_targets(extension, "CUDA")
 
 
 def _register_targets(extension: ModuleType, platform: str) -> None:
-    jax.ffi.register_ffi_target(TARGET, extension.handler(), platform)
-    jax.ffi.register_ffi_target(QUANTIZE_TARGET, extension.quantize_handler(), platform)
+    for target, handler in extension.handlers().items():
+        jax.ffi.register_ffi_target(target, handler, platform)
 
 
 @functools.cache
@@ -105,13 +152,10 @@ def _open(gpu: jax.Device) -> Device:
 
     capability = tuple(map(int, gpu.compute_capability.split(".")))
     ask = functools.partial(_ask, extension, gpu.local_hardware_id)
-    return Device(gpu.device_kind, capability, cublas, ask)
+    check_compiler = functools.partial(extension.check_compiler, "sm_{}{}".format(*capability))
+    return Device(gpu.device_kind, capability, cublas, ask, functools.cache(check_compiler))
 
 
 def _ask(extension: ModuleType, ordinal: int, call: Call) -> list[int]:
     candidates = extension.candidates(ordinal, call.arrays({}), call.attributes())
     return [candidate.workspace_bytes for candidate in candidates]
-
-
-def dotted(version: tuple[int, ...]) -> str:
-    return ".".join(map(str, version))

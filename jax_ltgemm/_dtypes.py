@@ -41,3 +41,8 @@ def saturating_cast(y: jax.Array, dtype: np.dtype) -> jax.Array:
     if dtype in (I8, I32) and y.dtype != dtype:
         y = jnp.round(y)  # XLA's own conversion then saturates.
     return y.astype(dtype)
+
+
+def as_weakly_typed(x: jax.Array) -> jax.Array:
+    """The same values, which promote as a Python number does."""
+    return jax.lax.convert_element_type_p.bind(x, new_dtype=x.dtype, weak_type=True, sharding=None)

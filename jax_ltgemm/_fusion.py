@@ -13,6 +13,7 @@ from jax_ltgemm._axes import extent
 from jax_ltgemm._call import ScaleMode
 from jax_ltgemm._device import Device
 from jax_ltgemm._dtypes import BF16, COMPLEX, E4M3, F16, F32, F64, FP8, I32, holds, widen
+from jax_ltgemm._known_faults import DEVICE_SCALARS
 from jax_ltgemm._layout import Layout
 from jax_ltgemm._problem import FACTORS, Operands, Problem, sizes_of
 from jax_ltgemm._reference import scaled_along_k
@@ -87,7 +88,7 @@ def _refuse_if(condition: object, reason: str) -> None:
         raise _Unfusable(reason)
 
 
-def _is_many_small_products(operands: Operands, layout: Layout) -> bool:
+def is_many_small_products(operands: Operands, layout: Layout) -> bool:
     sizes = sizes_of(operands)
     count = extent("".join(layout.batch), sizes)
     flops = 2 * extent(layout.rows + layout.columns + layout.depth, sizes)
@@ -109,8 +110,7 @@ def _scale_modes(
     x_scale, w_scale = f"{layout.x}_scale", f"{layout.w}_scale"
     if not _varies(operands, x_scale, w_scale):
         return _SCALARS
-    has_modes = device.capability == (9, 0) and device.cublas >= (12, 9, 1)
-    if not has_modes or problem.arithmetic.dtypes[0] not in FP8:
+    if not device.has_row_and_block_scales or problem.arithmetic.dtypes[0] not in FP8:
         return None
 
     shared = {*"".join(layout.batch), "k"}
@@ -146,9 +146,12 @@ def _complete(
 ) -> Fusion:
     """Raises `_Unfusable`."""
     if modes is None:
-        raise _Unfusable(f"{device} has no such scales for {problem.arithmetic.dtypes[0]}")
+        dtype = problem.arithmetic.dtypes[0]
+        if problem.dtypes[0] in FP8 and dtype not in FP8:
+            raise _Unfusable(f"precision={problem.precision} converts the FP8 operands to {dtype}")
+        raise _Unfusable(f"{device} has no such scales for {dtype}")
     _refuse_if(
-        modes == _VECTORS and _is_many_small_products(operands, layout),
+        modes == _VECTORS and is_many_small_products(operands, layout),
         "row scales would take a launch for each small product",
     )
     out = problem.out_dtype
@@ -183,8 +186,7 @@ def _complete(
         "int8 kernels have no epilogue",
     )
     _refuse_if(
-        "alpha" in sources and device.capability >= (10, 0) and (13, 1) <= device.cublas < (13, 7),
-        f"{device} can read a traced alpha or beta too early",
+        "alpha" in sources and device.has_fault(DEVICE_SCALARS), f"{device} {DEVICE_SCALARS.effect}"
     )
     return Fusion(True, out, sources, modes, bias_dtype, c_dtype, alpha, beta, problem.out_scale)
 
@@ -225,6 +227,11 @@ def _has_out_scale(problem: Problem, operands: Operands) -> bool:
     return "out_scale" in operands or problem.out_scale != 1
 
 
+def _may_zero_beta(problem: Problem, operands: Operands) -> bool:
+    """Whether `beta * out_scale`, which cuBLASLt takes as its beta, can be 0 or underflow."""
+    return "out_scale" in operands or abs(problem.beta * problem.out_scale) < np.finfo(F32).tiny
+
+
 def _result_dtypes(problem: Problem, modes: ScaleModes) -> tuple[np.dtype, ...]:
     compute, dtypes = problem.arithmetic.compute, problem.arithmetic.dtypes
     if compute == "32I":
@@ -251,6 +258,10 @@ def _check_epilogue(problem: Problem, operands: Operands, layout: Layout) -> Non
         out not in FP8 and epilogue and _has_out_scale(problem, operands),
         "only an FP8 result can be scaled after a bias or an activation",
     )
+    _refuse_if(
+        out not in FP8 and "c" in operands and _may_zero_beta(problem, operands),
+        "an out_scale of 0 would make cuBLASLt skip c, and lose a NaN in it",
+    )
     _refuse_if(out in COMPLEX and epilogue, "complex kernels have no bias or activation")
     _refuse_if(
         out == F64 and problem.activation == "gelu", "cuBLASLt's GELU is right to only ten digits"
@@ -276,9 +287,12 @@ def _check_aux(problem: Problem, operands: Operands, layout: Layout) -> None:
 
 
 def _bias_fits(given: np.dtype, needed: np.dtype, problem: Problem) -> bool:
-    """A wide bias may be rounded to the result's own type, or to bfloat16 beside an FP8 result."""
-    coarsest = BF16 if problem.out_dtype in FP8 else problem.out_dtype
-    return holds(needed, given) or (given in (F32, F64) and needed == coarsest)
+    return holds(needed, given) or (given in (F32, F64) and needed == rounded_bias_dtype(problem))
+
+
+def rounded_bias_dtype(problem: Problem) -> np.dtype:
+    """The type that a bias may be rounded to. Never float16, where a mask of -1e9 overflows."""
+    return BF16 if problem.out_dtype in (BF16, *FP8) else widen(problem.out_dtype)
 
 
 def _is_float16(value: complex) -> bool:

@@ -12,14 +12,13 @@ from jax.sharding import NamedSharding, PartitionSpec
 from jax.typing import ArrayLike, DTypeLike
 
 from jax_ltgemm._arguments import Activation, as_operand, parse_activation
-from jax_ltgemm._dtypes import I32, widen
+from jax_ltgemm._dtypes import I32, as_weakly_typed, widen
 from jax_ltgemm._fp8 import gating
 from jax_ltgemm._fp8.quantized import Quantized
 from jax_ltgemm._fp8.recipe import RecipeLike, parse_recipe
 from jax_ltgemm._linear import check_layer, describe_layer
 from jax_ltgemm._problem import Implementation
-from jax_ltgemm._reference import ACTIVATIONS
-from jax_ltgemm._run import activate, run
+from jax_ltgemm._run import activate, recomputed, run
 from jax_ltgemm._tuning import Tuning
 
 
@@ -56,8 +55,8 @@ def gated_mlp(
     hidden_shape = *x.shape[:-1], w_up.shape[1]
     w_down, _ = check_layer(("x @ w_up", "w_down", ""), hidden_shape, w_down, None, recipe)
     name, function = parse_activation(activation)
-    function = ACTIVATIONS[name] if name else function
-    known = next((key for key, (f, _) in gating.ACTIVATIONS.items() if f is function), None)
+    known = name or ("silu" if function is jax.nn.silu else None)
+    function = gating.ACTIVATIONS[known][0] if known else function
 
     describe = functools.partial(
         describe_layer,
@@ -87,12 +86,11 @@ def gated_mlp(
 
 
 def _gate(function: Callable[..., Any] | None, up: jax.Array, gate: jax.Array) -> jax.Array:
-    # The backward pass keeps the two arguments, and none of the wider values made of them.
-    @functools.partial(jax.checkpoint, prevent_cse=False)
     def gated(up: jax.Array, gate: jax.Array) -> jax.Array:
         wide = widen(up.dtype, gate.dtype)
         factor = activate(function, gate.astype(wide)) if function else gate.astype(wide)
         dtype = jnp.result_type(up, gate)
         return (factor * up.astype(wide)).astype(wide if dtype == I32 else dtype)
 
-    return gated(up, gate)
+    hidden = recomputed(gated, up, gate)
+    return as_weakly_typed(hidden) if all(jax.typeof(x).weak_type for x in (up, gate)) else hidden

@@ -20,7 +20,7 @@ from jax_ltgemm._arguments import (
     describe,
 )
 from jax_ltgemm._derivatives import partial_jvp
-from jax_ltgemm._dtypes import BF16, F16, F32
+from jax_ltgemm._dtypes import BF16, F16, F32, I32
 from jax_ltgemm._fp8.quantized import Quantized, check_recipe, checked
 from jax_ltgemm._fp8.recipe import Recipe, RecipeLike, parse_recipe
 from jax_ltgemm._precision import parse_precision
@@ -143,6 +143,11 @@ def check_layer(
 
 def _two_layers(options: Any, out_sharding: Any, *arrays: Any) -> jax.Array:
     hidden = linear(*arrays[:3], **options[0])
+    if hidden.dtype == I32:
+        raise TypeError(
+            "x and w1 are int8 with no bias or activation, so x @ w1 is int32, which the second "
+            "layer cannot multiply. Pass a bias or an activation, or convert x to a floating type."
+        )
     return linear(hidden, *arrays[3:], **options[1], out_sharding=out_sharding)
 
 

@@ -1,5 +1,6 @@
 """Decides, for each platform, between cuBLASLt and plain JAX."""
 
+import dataclasses
 import functools
 from collections.abc import Sequence
 from typing import Any
@@ -11,18 +12,21 @@ from jax_ltgemm import (
     _cublaslt,
     _device,
     _explicit_axes,
+    _int8,
     _meshes,
     _partitioner,
     _records,
     _reference,
 )
 from jax_ltgemm._dtypes import I8
+from jax_ltgemm._fusion import is_many_small_products
+from jax_ltgemm._known_faults import INT8
+from jax_ltgemm._layout import choose_layout
 from jax_ltgemm._plan import NoKernel, missing_kernel
 from jax_ltgemm._precision import types_for
 from jax_ltgemm._problem import Evaluate, Operands, Problem, contracted, sizes_of
 from jax_ltgemm._records import Report
 from jax_ltgemm._sharded_product import Product
-from jax_ltgemm._tuning import xla_times_nothing
 
 
 def lower_for_cuda(ctx: mlir.LoweringRuleContext, *args: Any, problem: Problem) -> Sequence[Any]:
@@ -34,7 +38,7 @@ def lower_for_cuda(ctx: mlir.LoweringRuleContext, *args: Any, problem: Problem) 
     def evaluate(problem: Problem, operands: Operands) -> Sequence[jax.Array]:
         dtypes = (operands[name].array.dtype for name in "ab")
         if reason := _why_xla_is_better(problem, operands) or obstacle or missing_kernel(*dtypes):
-            return fall_back(report, problem, operands, reason)
+            return fall_back(report, problem, operands, reason, on_gpu=True)
         operands = _reference.apply_a_gelu(operands)
         if partitioned:
             multiply = functools.partial(_on_one_device, report)
@@ -60,6 +64,8 @@ def fall_back(
     operands: Operands,
     reason: str,
     out_sharding: Any = None,
+    *,
+    on_gpu: bool = False,
 ) -> list[jax.Array]:
     """Evaluates in plain JAX, unless the caller insisted on cuBLASLt."""
     if problem.implementation == "cublaslt" and not _is_empty(operands):
@@ -67,17 +73,35 @@ def fall_back(
             f'implementation="cublaslt" cannot be met: {reason}. Pass implementation=None to run '
             "this product in plain JAX."
         )
-    results = _reference.evaluate(problem, operands, out_sharding)
+    if on_gpu and _int8.needs_int8_kernel(problem, operands):
+        results = _int8.through_bfloat16(_reference.evaluate, problem, operands)
+        reason += "; it is made exactly in bfloat16, as XLA's int8 kernel can give wrong sums"
+    else:
+        results = _reference.evaluate(problem, operands, out_sharding)
     return report(_records.of_fallback(problem, operands, reason), results) if report else results
 
 
 def _on_one_device(report: Report | None, problem: Problem, operands: Operands) -> list[jax.Array]:
-    try:
-        plan, prepared = _cublaslt.prepare(problem, operands, _device.current_device())
-    except NoKernel as reason:
-        return fall_back(report, problem, operands, str(reason))
-    results = _cublaslt.evaluate(plan, prepared)
-    return report(_records.of_plan(plan, operands, prepared), results) if report else results
+    device = _device.current_device()
+    if _int8.needs_int8_kernel(problem, operands) and device.has_fault(INT8):
+        remark = f"int8 is multiplied exactly in bfloat16: {device} {INT8.effect}"
+        multiply = functools.partial(_on_one_device, report)
+        return _int8.through_bfloat16(
+            multiply, dataclasses.replace(problem, remark=remark), operands
+        )
+    # A caller who insists may know that the program will run on only one of unlike GPUs.
+    reasons = []
+    for each in (device, *device.models) if problem.implementation and device.others else [device]:
+        try:
+            plan, prepared = _cublaslt.prepare(problem, operands, each)
+        except NoKernel as reason:
+            reasons.append(str(reason))
+            continue
+        results = _cublaslt.evaluate(plan, prepared)
+        return (
+            report(_records.of_plan(plan, operands, prepared, each), results) if report else results
+        )
+    return fall_back(report, problem, operands, reasons[0], on_gpu=True)
 
 
 def _is_empty(operands: Operands) -> bool:
@@ -91,10 +115,9 @@ def _why_xla_is_better(problem: Problem, operands: Operands) -> str | None:
         return "the product is empty"
     if problem.implementation or (problem.tuning and problem.tuning.algorithm is not None):
         return None
-    scaled_int8 = problem.dtypes[0] == I8 and ("a_scale" in operands or "b_scale" in operands)
-    # Untuned, the int8 dot of JAX 0.11.2 can give twice the sum.
-    if scaled_int8 and not xla_times_nothing():
-        return "XLA fuses scales into its int8 kernels, and is up to twice as fast"
+    layout = choose_layout(operands, problem.out_axes, k_last=True)
+    if problem.dtypes[0] == I8 and is_many_small_products(operands, layout):
+        return "cuBLASLt would take a launch for each of these small int8 products"
     if not contracted(operands, problem.out_axes):
         return "there is nothing to sum, and XLA can fuse that into its neighbours"
     return None

@@ -22,6 +22,8 @@ from jax_ltgemm._axes import BLOCK, UNIT, Labelled, Sizes, measure
 from jax_ltgemm._meshes import explicit_mesh
 from jax_ltgemm._shards import Cuts, Operation, spec_of
 
+_SHARDY_OPTION = "jax_use_shardy_partitioner"
+
 
 def is_needed(ctx: mlir.LoweringRuleContext) -> bool:
     """Whether the operands are whole arrays over several devices, which their types do not cut."""
@@ -40,8 +42,9 @@ def obstacle(ctx: mlir.LoweringRuleContext) -> str | None:
         return "only some of the mesh's axes are manual; leave axis_names out of shard_map"
     if ctx.module_context.lowering_parameters.for_export:
         return "an automatic mesh cannot be exported with the call; make its axes explicit"
-    if not jax.config.values["jax_use_shardy_partitioner"]:
-        return "jax_use_shardy_partitioner is off"
+    # From JAX 0.12.2 on, Shardy is the only partitioner and this option has no effect.
+    if jax.__version_info__ < (0, 12, 2) and not jax.config.values.get(_SHARDY_OPTION, True):
+        return f"{_SHARDY_OPTION} is off"
     if len(_devices(ctx)) < context.num_devices:
         return "an automatic mesh is lowered without its devices; make its axes explicit"
     return None

@@ -9,11 +9,17 @@ import numpy as np
 from jax_ltgemm._axes import Labelled, Size, extent, round_up
 from jax_ltgemm._call import WORKSPACE_ALIGNMENT, Call, scale_shape
 from jax_ltgemm._device import Device
-from jax_ltgemm._dtypes import E5M2, EIGHT_BIT, F32, FP8, I8, SIXTEEN_BIT
+from jax_ltgemm._dtypes import COMPLEX, E5M2, EIGHT_BIT, F32, FP8, I8, SIXTEEN_BIT
 from jax_ltgemm._fusion import Fusion, fusions
+from jax_ltgemm._known_faults import (
+    MISALIGNED_ROUNDING,
+    RELU_NAN,
+    RELU_NAN_IN_MAIN_KERNELS,
+    SHARED_BATCH,
+)
 from jax_ltgemm._layout import Layout, choose_layout
 from jax_ltgemm._padding import ALIGNMENT, Counts, Dims, pad
-from jax_ltgemm._problem import Operands, Problem, sizes_of
+from jax_ltgemm._problem import Operands, Problem, select, sizes_of
 from jax_ltgemm._tuning import Tuning, may_time
 
 _INT32_MAX = 2**31 - 1
@@ -34,6 +40,7 @@ class Plan:
     layout: Layout
     fusion: Fusion
     call: Call
+    relu_follows: bool = False  # XLA applies a ReLU that `problem` leaves out.
 
 
 def missing_kernel(a: np.dtype, b: np.dtype) -> str | None:
@@ -45,14 +52,18 @@ def missing_kernel(a: np.dtype, b: np.dtype) -> str | None:
 def make_plan(problem: Problem, operands: Operands, device: Device) -> Plan:
     """The most fused plan that the device has an algorithm for. Raises `NoKernel` if none."""
     dtypes = problem.arithmetic.dtypes
-    if dtypes[0] in FP8 and device.capability < (8, 9):
+    if dtypes[0] in FP8 and not device.has_fp8:
         raise NoKernel(f"{device} has no FP8 arithmetic")
+    if _relu_must_follow(problem, operands, device):
+        remark = f"XLA applies relu afterwards: {device} {RELU_NAN_IN_MAIN_KERNELS.effect}"
+        affine = dataclasses.replace(problem, activation=None, remark=remark)
+        return dataclasses.replace(make_plan(affine, operands, device), relu_follows=True)
     layout = choose_layout(operands, problem.out_axes, k_last=dtypes[0] in EIGHT_BIT)
     refusal = ""
     for fusion in fusions(problem, operands, layout, device):
-        call = _describe_call(problem, operands, layout, fusion)
+        call = _describe_call(problem, operands, layout, fusion, device)
         _check_limits(call)
-        if fault := _epilogue_fault(call):
+        if fault := _epilogue_fault(call, device):
             refusal = fault
             continue
         workspace = _workspace_bytes(call, device)
@@ -75,7 +86,20 @@ def make_plan(problem: Problem, operands: Operands, device: Device) -> Plan:
     raise NoKernel(f"{device} offers no algorithm for this {dtypes[0]} x {dtypes[1]} product")
 
 
-def _describe_call(problem: Problem, operands: Operands, layout: Layout, fusion: Fusion) -> Call:
+def _relu_must_follow(problem: Problem, operands: Operands, device: Device) -> bool:
+    """ReLU commutes with rounding, so it can be applied to the finished result of everything else.
+
+    With an amax or an `out_scale` it cannot, but then nothing is fused for these types anyway.
+    """
+    is_last = problem.amax_axes is None and problem.out_scale == 1 and "out_scale" not in operands
+    real = problem.arithmetic.dtypes[0] not in EIGHT_BIT and problem.out_dtype not in COMPLEX
+    affected = device.has_fault(RELU_NAN_IN_MAIN_KERNELS)
+    return problem.activation == "relu" and is_last and real and affected
+
+
+def _describe_call(
+    problem: Problem, operands: Operands, layout: Layout, fusion: Fusion, device: Device
+) -> Call:
     sizes, arithmetic = sizes_of(operands), problem.arithmetic
     x_mode, w_mode = fusion.scale_modes
     blocks = "1x128" in fusion.scale_modes
@@ -119,42 +143,51 @@ def _describe_call(problem: Problem, operands: Operands, layout: Layout, fusion:
         results["aux"] = results["d"]
 
     int8 = arithmetic.compute == "32I"
+    stridable = [] if int8 or x_mode != "scalar" else list(range(len(batch)))
+    if device.has_fault(SHARED_BATCH):
+        matrices = [inputs[name].shape for name in ("x", "w", "c", "aux") if name in inputs]
+        stridable = [i for i in stridable if all(shape[i] == batch[i] for shape in matrices)]
     return Call(
         operands=inputs,
         results=results,
         x_transposed=layout.x_transposed,
         w_transposed=layout.w_transposed,
         compute=arithmetic.compute,
-        fast_accumulation=arithmetic.fast_accumulation and _may_accumulate_fast(fusion, m * n),
+        fast_accumulation=arithmetic.fast_accumulation
+        and _may_accumulate_fast(operands, blocks, m * n),
         epilogue=_name_epilogue(problem, fusion),
         x_scale_mode=x_mode,
         w_scale_mode=w_mode,
         scalars=np.array([fusion.alpha, fusion.beta], arithmetic.accumulator),
         in_place=inputs.get("c") == results["d"] and _may_overwrite(operands["c"], inputs["c"]),
-        strided_axis=-1 if int8 or x_mode != "scalar" else _longest_axis(batch),
+        strided_axis=_longest_axis(batch, stridable),
         max_rows=_MAX_INT8_ROWS if int8 else _MAX_ROWS,
         tuning=problem.tuning or Tuning(),
         may_time=may_time(problem.tuning),
     )
 
 
-def _epilogue_fault(call: Call) -> str | None:
+def _epilogue_fault(call: Call, device: Device) -> str | None:
     """What cuBLAS 13.1's older kernels, which serve these calls, would get wrong."""
     d = call.results["d"]
     matrices = call.operands["x"], call.operands["w"], d
     misaligned = any(x.shape[-1] * x.dtype.itemsize % ALIGNMENT != 0 for x in matrices)
     # The guard for this splits K, which those kernels cannot always do.
-    if "relu" in call.epilogue and (misaligned or call.compute == "16F"):
+    unsplittable = misaligned or call.compute == "16F"
+    if "relu" in call.epilogue and unsplittable and device.has_fault(RELU_NAN):
         return "the kernels for this product lose NaN in ReLU"
-    if misaligned and d.dtype in SIXTEEN_BIT and call.epilogue != "default":
+    rounds = misaligned and d.dtype in SIXTEEN_BIT and device.has_fault(MISALIGNED_ROUNDING)
+    if rounds and call.epilogue != "default":
         return f"the kernels for misaligned rows round to {d.dtype} before the epilogue"
     return None
 
 
-def _may_accumulate_fast(fusion: Fusion, result_size: Size) -> bool:
-    if "vector" in fusion.scale_modes and "bias" in fusion.sources:
+def _may_accumulate_fast(operands: Operands, block_scales: bool, result_size: Size) -> bool:
+    """It does not depend on what is fused, so that a value is the same under `grad`."""
+    row_scales = any(scale.varies for scale in select(operands, "a_scale", "b_scale").values())
+    if row_scales and "bias" in operands and not block_scales:
         return isinstance(result_size, int) and result_size >= _FILLS_THE_GPU
-    return "1x128" not in fusion.scale_modes
+    return not block_scales
 
 
 def _name_epilogue(problem: Problem, fusion: Fusion) -> str:
@@ -171,9 +204,9 @@ def _may_overwrite(c: Labelled, buffer: jax.ShapeDtypeStruct) -> bool:
     return made_anew and buffer.dtype.itemsize >= F32.itemsize
 
 
-def _longest_axis(batch: list[Size]) -> int:
+def _longest_axis(batch: list[Size], axes: list[int]) -> int:
     lengths = [size if isinstance(size, int) else math.inf for size in batch]
-    return max(range(len(batch)), key=lengths.__getitem__, default=-1)
+    return max(axes, key=lengths.__getitem__, default=-1)
 
 
 def _check_limits(call: Call) -> None:
@@ -186,7 +219,7 @@ def _check_limits(call: Call) -> None:
     for matrix in (call.operands["x"], call.operands["w"], call.operands.get("c", d), d):
         if exceeds(matrix.shape[-1] * matrix.dtype.itemsize, _INT32_MAX):
             raise NoKernel(f"a row of {matrix.shape[-1]} {matrix.dtype} exceeds the limit of 2 GiB")
-    for size in (*d.shape[:-2], *call.operands["w"].shape[-2:]):
+    for size in (*d.shape, *call.operands["w"].shape[-2:]):
         if exceeds(size, _INT32_MAX):
             raise NoKernel(f"an axis of length {size} exceeds the limit of 2**31 - 1")
     splittable = "x_scale" not in call.operands and "amax" not in call.results
@@ -200,7 +233,7 @@ def _workspace_bytes(call: Call, device: Device) -> int | None:
     sizes = [size for buffer in call.operands.values() for size in buffer.shape]
     if device.ask is None or not all(isinstance(size, int) for size in sizes):
         return call.workspace_limit
-    needs = device.ask(call)
+    needs = device.workspaces(call)
     if not needs:
         return None
     if tuning.algorithm is None:

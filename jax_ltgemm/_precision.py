@@ -26,6 +26,7 @@ from jax_ltgemm._dtypes import (
     I8,
     I32,
     SIXTEEN_BIT,
+    holds,
     widen,
 )
 
@@ -50,6 +51,8 @@ _PRESET_COMPUTE: dict[Preset, Compute] = {
     Preset.F32_F32_F32: "32F",
     Preset.F64_F64_F64: "64F",
 }
+
+PRESETS = tuple(_PRESET_COMPUTE)  # Those that name the type to multiply in.
 
 # What the operands of these compute types are rounded to.
 SIXTEEN_BIT_ROUNDING: dict[Compute, np.dtype] = {"32F_FAST_16F": F16, "32F_FAST_16BF": BF16}
@@ -118,6 +121,26 @@ def _preset_of(algorithm: lax.DotAlgorithm) -> Preset:
     if lhs == E4M3 and algorithm.allow_imprecise_accumulation:
         return Preset.ANY_F8_ANY_F8_F32_FAST_ACCUM
     return _ALGORITHM_PRESETS[key]
+
+
+def under_recipe(precision: Precision) -> lax.Precision:
+    """A recipe decides how its products run. A preset can only turn fast accumulation off."""
+    if isinstance(precision, lax.Precision):
+        return precision
+    if precision in _FAST_FP8_PRESETS:
+        return lax.Precision.DEFAULT
+    full = _PRESET_COMPUTE.get(precision) in ("32F", "64F")
+    return lax.Precision.HIGHEST if full else lax.Precision.HIGH
+
+
+def for_scaled_operands(precision: Precision, dtypes: tuple[np.dtype, np.dtype]) -> Precision:
+    """Scales are applied after the sum, so until then float16's range is too small.
+
+    The presets that replace float16's have at least its digits, and float32's range.
+    """
+    if precision not in (Preset.F16_F16_F16, Preset.F16_F16_F32):
+        return precision
+    return Preset.F16_F16_F32 if holds(F16, dtypes[0]) else Preset.TF32_TF32_F32
 
 
 def choose_arithmetic(precision: Precision, dtypes: tuple[np.dtype, np.dtype]) -> Arithmetic:

@@ -13,7 +13,7 @@ from jax.interpreters import ad, batching, mlir, partial_eval, xla
 from jax.sharding import NamedSharding
 
 from jax_ltgemm import _derivatives, _lowering, _meshes
-from jax_ltgemm._axes import Labelled, Sizes, fresh_labels, measure
+from jax_ltgemm._axes import Labelled, Sizes, check_lengths, fresh_labels, measure
 from jax_ltgemm._problem import Operands, Problem
 from jax_ltgemm._shards import spec_of
 
@@ -34,6 +34,7 @@ bind = functools.partial(bind_labelled, gemm_p)
 
 def result_types(avals: Sequence[Any], problem: Problem, known: Sizes) -> list[Any]:
     """`known` overrules the operands on the lengths of some labels."""
+    check_lengths(*(aval.shape for aval in avals))
     pairs = zip(problem.operand_axes, avals, strict=True)
     sizes = {**measure((axes, aval.shape) for (_, axes), aval in pairs), **known}
     like = max(avals, key=lambda aval: not aval.sharding.mesh.empty)

@@ -59,6 +59,7 @@ class Problem:
     out_cuts: tuple[tuple[str, tuple[str, ...]], ...] = ()
     aux: bool = False
     is_gradient: bool = False
+    weak_type: bool = False
     gating: str | None = None
     remark: str = ""
 

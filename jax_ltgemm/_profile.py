@@ -59,9 +59,10 @@ def profile(a: ArrayLike, b: ArrayLike, **gemm_options: Any) -> Table[Timing]:
         TypeError: An array is being traced. `gemm`'s own errors also apply.
     """
     problem, operands = _describe(a, b, **gemm_options)
-    gpu = _find_gpu(operands)
+    gpu, models = _find_gpu(operands), _device.current_device().models
+    device = next((model for model in models if model.name == gpu.device_kind), models[0])
     with jax.default_device(gpu), types_for(problem.precision):
-        plan, operands = _plan(problem, jax.device_put(operands, gpu))
+        plan, operands = _plan(problem, jax.device_put(operands, gpu), device)
         buffers = _cublaslt.fill_buffers(plan, operands)
         buffers |= {name: jnp.zeros(x.shape, x.dtype) for name, x in plan.call.results.items()}
 
@@ -78,7 +79,7 @@ def profile(a: ArrayLike, b: ArrayLike, **gemm_options: Any) -> Table[Timing]:
         mean = statistics.fmean(times)
         figures = min(times), mean, max(times), flops / mean / 1e6
         timings.append(Timing(index, candidate.description, candidate.workspace_bytes, *figures))
-    title = "{} x {} x {} on {}".format(*plan.call.shape, _device.current_device())
+    title = "{} x {} x {} on {}".format(*plan.call.shape, device)
     return tabulate(title, timings, dataclasses.asdict)
 
 
@@ -112,7 +113,7 @@ def _find_gpu(operands: Operands) -> jax.Device:
     return next((gpu for gpu in _device.gpus() if gpu in homes), _device.gpus()[0])
 
 
-def _plan(problem: Problem, operands: Operands) -> tuple[Plan, Operands]:
+def _plan(problem: Problem, operands: Operands, device: _device.Device) -> tuple[Plan, Operands]:
     """With room for the workspace of every candidate."""
     tuning = dataclasses.replace(problem.tuning or Tuning(), autotune=True, algorithm=None)
     reason = missing_kernel(*(operands[name].array.dtype for name in "ab"))
@@ -124,7 +125,7 @@ def _plan(problem: Problem, operands: Operands) -> tuple[Plan, Operands]:
         if reason:
             raise NoKernel(reason)
         problem = dataclasses.replace(problem, tuning=tuning)
-        return _cublaslt.prepare(problem, operands, _device.current_device())
+        return _cublaslt.prepare(problem, operands, device)
     except NoKernel as error:
         raise ValueError(f"There is no algorithm to profile: {error}.") from None
 

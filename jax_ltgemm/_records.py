@@ -10,9 +10,11 @@ import jax
 from jax.experimental.xla_metadata import set_xla_metadata
 
 from jax_ltgemm._axes import Size, extent
-from jax_ltgemm._dtypes import EIGHT_BIT
+from jax_ltgemm._device import Device
+from jax_ltgemm._dtypes import EIGHT_BIT, FP8
 from jax_ltgemm._layout import Layout, choose_layout
 from jax_ltgemm._plan import Plan
+from jax_ltgemm._precision import PRESETS
 from jax_ltgemm._problem import Operands, Problem, sizes_of
 
 ATTRIBUTE = "ltgemm_record"
@@ -87,7 +89,7 @@ def of_fallback(problem: Problem, operands: Operands, reason: str) -> Record:
     return Record(*_sizes(layout, operands), tuple(map(str, dtypes)), "xla", reason=reason)
 
 
-def of_plan(plan: Plan, given: Operands, operands: Operands) -> Record:
+def of_plan(plan: Plan, given: Operands, operands: Operands, device: Device) -> Record:
     """`operands` are the plan's, which differ from those `given` if they were dequantised."""
     problem, fusion = plan.problem, plan.fusion
     m, n, k, batch = _sizes(plan.layout, operands)
@@ -100,12 +102,15 @@ def of_plan(plan: Plan, given: Operands, operands: Operands) -> Record:
     eight_bit = problem.arithmetic.dtypes[0] in EIGHT_BIT
     reasons = [problem.remark] if problem.remark else []
     if before := sorted(given.keys() - operands.keys()):
-        reasons.append(
-            f"XLA applies {', '.join(before)} first: no kernel takes such scales along k"
-        )
+        why = "no kernel takes such scales along k"
+        if all(given[name].array.dtype in FP8 for name in "ab") and problem.precision in PRESETS:
+            why = f"precision={problem.precision} rules out the FP8 kernels"
+        reasons.append(f"XLA applies {', '.join(before)} first: {why}")
     if not fusion.complete:
         after = _spell(step for step in steps if step not in fused) or ("the cast",)
         reasons.append(f"XLA applies {', '.join(after)} afterwards: {fusion.reason}")
+    if eight_bit and device.has_fp8 and "a_scale" in given and (why := device.why_no_kernels()):
+        reasons.append(f"XLA does any quantising: {why}")
     if padded:
         targets = " and ".join(f"{name} to {full}" for name, full in padded.items())
         why = "8-bit kernels need that" if eight_bit else "that saves more than the copy costs"

@@ -11,11 +11,18 @@ import numpy as np
 from jax import lax
 
 from jax_ltgemm._axes import Labelled, Sizes
-from jax_ltgemm._dtypes import BF16, COMPLEX, F16, F32, FP8, I32, saturating_cast, widen
+from jax_ltgemm._dtypes import BF16, COMPLEX, F16, F32, F64, FP8, I8, I32, saturating_cast, widen
 from jax_ltgemm._precision import FP8_PRESETS, SIXTEEN_BIT_ROUNDING, Compute, Preset
 from jax_ltgemm._problem import FACTORS, Operands, Problem, sizes_of
 
 ACTIVATIONS = {"relu": jax.nn.relu, "gelu": jax.nn.gelu}
+# Beyond this magnitude, GELU's derivative is exactly 0 or 1 even in float64.
+_GELU_IS_FLAT = 30.0
+_FLOAT16_MAX = 65504.0
+
+# With `gelu_slope` as its derivative, since JAX's own is NaN for huge arguments.
+gelu = jax.custom_jvp(lambda z: jax.nn.gelu(z))
+gelu.defjvps(lambda tangent, _, z: tangent * gelu_slope(z))
 
 
 def evaluate(problem: Problem, operands: Operands, out_sharding: Any = None) -> list[jax.Array]:
@@ -26,6 +33,8 @@ def evaluate(problem: Problem, operands: Operands, out_sharding: Any = None) -> 
 
 def gelu_slope(z: jax.Array) -> jax.Array:
     """The tanh form is `z * sigmoid(u)`. Spelled so, its slope loses no digits in the tails."""
+    if z.dtype not in COMPLEX:
+        z = jnp.clip(z, -_GELU_IS_FLAT, _GELU_IS_FLAT)
     c = math.sqrt(8 / math.pi)
     u, du = c * z * (1 + 0.044715 * z**2), c * (1 + 3 * 0.044715 * z**2)
     return lax.logistic(u) + lax.logistic(u) * lax.logistic(-u) * z * du
@@ -100,6 +109,14 @@ def _multiply(problem: Problem, operands: Operands, out_sharding: Any) -> Labell
         product = lax.platform_dependent(
             a, b, cpu=lambda a, b: dot(a.astype(F32), b.astype(F32)), default=dot
         )
+    elif a.dtype == I8:
+        # XLA's int8 kernel for GPUs can give wrong sums. Its int32 one is right, though slow.
+        product = lax.platform_dependent(
+            a,
+            b,
+            cuda=lambda a, b: dot(*lax.optimization_barrier((a.astype(I32), b.astype(I32)))),
+            default=dot,
+        )
     else:
         product = dot(a, b)
     return Labelled(product.astype(F16) if arithmetic.compute == "16F" else product, axes)
@@ -122,6 +139,9 @@ def finish(problem: Problem, product: Labelled, operands: Operands) -> list[jax.
     def spread(operand: Labelled) -> jax.Array:
         return operand.spread(problem.out_axes, sizes).astype(wide)
 
+    def addend(name: str) -> jax.Array:
+        return cast_addend(problem, operands[name].spread(problem.out_axes, sizes), wide)
+
     def scale(x: jax.Array, host: complex, *names: str) -> jax.Array:
         for name in names:
             if name in operands:
@@ -130,18 +150,18 @@ def finish(problem: Problem, product: Labelled, operands: Operands) -> list[jax.
 
     y = scale(spread(product), problem.alpha, *FACTORS)
     if "c" in operands:
-        c = spread(operands["c"])
+        c = addend("c")
         if "beta" in operands:
             # As in BLAS, a beta of 0 hides NaN and infinity in c.
             c = jnp.where((spread(operands["beta"]) != 0) | jnp.isfinite(c), c, 0)
         y = y + scale(c, problem.beta, "beta")
     if "bias" in operands:
-        y = y + spread(operands["bias"])
+        y = y + addend("bias")
     if "out_gelu" in operands:
         y = y * gelu_slope(spread(operands["out_gelu"]))
     z = y
     if problem.activation:
-        y = ACTIVATIONS[problem.activation](z)
+        y = gelu(z) if problem.activation == "gelu" else jax.nn.relu(z)
 
     results = [saturating_cast(scale(y, problem.out_scale, "out_scale"), problem.out_dtype)]
     if problem.amax_axes is not None:
@@ -149,8 +169,29 @@ def finish(problem: Problem, product: Labelled, operands: Operands) -> list[jax.
         # A mapped out_scale gives the result an axis that y lacks.
         results.append(amax(jnp.broadcast_to(y, results[0].shape), within))
     if problem.aux:
+        # cuBLASLt's kernel for GELU's derivative gives NaN for huge arguments.
+        z = z if wide in COMPLEX else jnp.clip(z, -_FLOAT16_MAX, _FLOAT16_MAX)
         results.append(z.astype(problem.out_dtype))
     return results
+
+
+def cast_addend(problem: Problem, addend: jax.Array, dtype: np.dtype) -> jax.Array:
+    """Casts `c` or the bias. Before GELU a huge mask stays finite, as GELU of -inf is NaN."""
+    narrows = addend.dtype in (F32, F64) and addend.dtype.itemsize > dtype.itemsize
+    if problem.activation == "gelu" and narrows:
+        lowest = float(jnp.finfo(dtype).min)
+        addend = jnp.where((addend < lowest) & jnp.isfinite(addend), lowest, addend)
+    return addend.astype(dtype)
+
+
+def expose_to_checkify(result: jax.Array) -> jax.Array:
+    """`checkify` looks for NaN only after JAX's own primitives, so one of those reads the result.
+
+    Nothing uses what that gives, so it is dropped before lowering unless `checkify` adds its test.
+    """
+    if jnp.issubdtype(result.dtype, jnp.inexact):
+        lax.mul(lax.stop_gradient(result), np.ones((), result.dtype))
+    return result
 
 
 def amax(y: jax.Array, axes: list[int] | None = None) -> jax.Array:

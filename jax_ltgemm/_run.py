@@ -1,5 +1,6 @@
 """Runs a described problem, and around it an activation that cannot be fused."""
 
+import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
@@ -11,12 +12,12 @@ import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
 from jax_ltgemm import _lowering, _meshes, _records
-from jax_ltgemm._dtypes import COMPLEX, saturating_cast
+from jax_ltgemm._dtypes import COMPLEX, as_weakly_typed, saturating_cast
 from jax_ltgemm._fp8 import layer
 from jax_ltgemm._fp8.recipe import Recipe
 from jax_ltgemm._primitive import bind
 from jax_ltgemm._problem import Problem
-from jax_ltgemm._reference import amax
+from jax_ltgemm._reference import amax, expose_to_checkify
 
 
 def run(
@@ -33,8 +34,10 @@ def run(
         )
     product = functools.partial(_bind, recipe, out_sharding)
     if activation is None:
-        return product(problem, *arrays)
-    return _with_activation(product, problem, arrays, activation)
+        out, *others = product(problem, *arrays)
+    else:
+        out, *others = _with_activation(product, problem, arrays, activation)
+    return [as_weakly_typed(out) if problem.weak_type else out, *others]
 
 
 # Under jit, like layers share one trace, and eager derivatives compile as a whole. The scope
@@ -58,8 +61,10 @@ def _bind(
     if mesh := _meshes.explicit_mesh(results):
         with jax.sharding.use_abstract_mesh(mesh):
             cuts = _meshes.cuts_of(problem.out_axes, *results)
-            return evaluate(_meshes.cut_result(problem, cuts), operands)
-    return evaluate(problem, operands)
+            out, *others = evaluate(_meshes.cut_result(problem, cuts), operands)
+            return [expose_to_checkify(out), *others]
+    out, *others = evaluate(problem, operands)
+    return [expose_to_checkify(out), *others]
 
 
 def _with_activation(
@@ -71,7 +76,7 @@ def _with_activation(
     """Runs the function outside the primitive, because it may close over traced values."""
     wide, operands = problem.epilogue_dtype, problem.label(arrays)
     inner, inner_arrays = before_activation(problem, arrays)
-    y = activate(activation, *product(inner, *inner_arrays))
+    y = recomputed(functools.partial(activate, activation), *product(inner, *inner_arrays))
     out = y
     if "out_scale" in operands:
         out = y * operands["out_scale"].array.reshape(()).astype(wide)
@@ -79,6 +84,16 @@ def _with_activation(
         out = y * np.asarray(problem.out_scale, wide)
     out = saturating_cast(out, problem.out_dtype)
     return [out] if problem.amax_axes is None else [out, amax(y)]
+
+
+def recomputed(function: Callable[..., jax.Array], *arrays: jax.Array) -> jax.Array:
+    """Calls a function that holds a user's activation. The backward pass keeps only `arrays`."""
+    if any(isinstance(array, jax.core.Tracer) for array in arrays):
+        # `checkpoint` refuses a function with state, such as a Flax module, or one that needs
+        # concrete values. Any other error is raised again by the call below.
+        with contextlib.suppress(Exception):
+            return jax.checkpoint(function, prevent_cse=False)(*arrays)
+    return function(*arrays)
 
 
 def before_activation(

@@ -1,5 +1,6 @@
 """Runs each test that takes the `gemm` fixture three ways."""
 
+import collections
 import contextlib
 import functools
 import os
@@ -43,6 +44,17 @@ def pytest_addoption(parser):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and "cuda" not in backends():
         pytest.skip("needs an NVIDIA GPU")
+
+
+def pytest_terminal_summary(terminalreporter):
+    """Says how many random products passed on the GPU, for each route and pair of types."""
+    passed = terminalreporter.stats.get("passed", [])
+    routes = (value for test in passed for name, value in test.user_properties if name == "route")
+    counts = collections.Counter(route for route in routes if route.startswith("cublaslt: "))
+    if counts:
+        terminalreporter.section(f"{counts.total()} random products passed on the GPU")
+    for route, count in sorted(counts.items()):
+        terminalreporter.line(f"{count:6} {route.removeprefix('cublaslt: ')}")
 
 
 def _lower_on_the_cpu(as_for_cuda):

@@ -2,6 +2,7 @@
 
 import jax.numpy as jnp
 
+from jax_ltgemm._axes import pad_axis
 from jax_ltgemm._fp8 import gating, tiles
 from tests.oracle import BF16, F16, F32
 
@@ -24,7 +25,7 @@ def launch(kernel, activation, kinds, operands, results):
                 copy = tiles.Copy(data.dtype, block, transposed=name == "transposed")
                 assert operands.get(scale_name, scale).shape == scale.shape
                 scale = operands.get(scale_name, tiles.scale_for(scale, copy.dtype))
-                found[data_name] = tiles.pad_axis(tiles.cast(x, scale, copy), 2, data.shape[2])
+                found[data_name] = pad_axis(tiles.cast(x, scale, copy), 2, data.shape[2])
             if scale_name in results:
                 swapped = kind == "row_blocks" or (kind, name) == ("squares", "transposed")
                 found[scale_name] = jnp.swapaxes(scale, 1, 2) if swapped else scale

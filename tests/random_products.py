@@ -12,6 +12,7 @@ import math
 import jax
 import numpy as np
 
+from jax_ltgemm import Tuning
 from tests.lowered import spec
 from tests.oracle import (
     BF16,
@@ -45,6 +46,19 @@ _OPERAND_TYPES = {
     (E4M3, E5M2): 5,
     (E5M2, E4M3): 5,
     (I8, I8): 8,
+}
+# With `implementation=None`, users also get the pairs that only XLA multiplies.
+_DEFAULT_OPERAND_TYPES = {pair: 2 * odds for pair, odds in _OPERAND_TYPES.items()} | {
+    (I8, I8): 48,
+    (E5M2, E5M2): 2,
+    (BF16, I8): 2,
+    (BF16, E4M3): 2,
+    (F16, I8): 1,
+    (F32, I8): 1,
+    (I8, BF16): 1,
+    (E4M3, F16): 1,
+    (E5M2, F32): 1,
+    (E4M3, I8): 1,
 }
 _PRESETS = [
     "F16_F16_F16",
@@ -82,10 +96,14 @@ class Product:
         parts += [f"{name}={value}" for name, value in self.options.items() if value]
         return " ".join([*parts, f"vmaps={self.vmaps} padded={self.padded}"])
 
+    @property
+    def needs_x64(self):
+        dtypes = {each.dtype for each in self.specs.values()} | {self.options.get("out_dtype")}
+        return bool(dtypes & {F64, C128})
+
     @contextlib.contextmanager
     def context(self):
-        dtypes = {each.dtype for each in self.specs.values()} | {self.options.get("out_dtype")}
-        with jax.enable_x64(bool(dtypes & {F64, C128})), padding(self.padded):
+        with jax.enable_x64(self.needs_x64), padding(self.padded):
             yield
 
     def function(self, gemm, **changes):
@@ -121,9 +139,10 @@ def _fill(name, shape, dtype):
     return np.asarray(distinct(shape, seed), dtype)
 
 
-def draw_product(seed):
-    draw = Draw(seed)
-    dtypes = draw.weighted(_OPERAND_TYPES)
+def draw_product(seed, by_default=False):
+    """`by_default` draws for every route, and half of the time at small and mostly odd sizes."""
+    draw = Draw(f"default {seed}" if by_default else seed)
+    dtypes = draw.weighted(_DEFAULT_OPERAND_TYPES if by_default else _OPERAND_TYPES)
     precision = _draw_precision(draw, dtypes)
     in_float16 = precision == "F16_F16_F16"
     # XLA aligns its buffers, so it takes a batch of unpadded odd matrices to misalign a pointer.
@@ -140,8 +159,14 @@ def draw_product(seed):
     batch = draw.weighted({(): unbatched, (2,): 2, (3,): 3, (11,): 1, (3, 2): 3, (2, 3, 2): 1})
     lengths = draw.weighted({(): 18, (2,): 2, (3,): 2, (2, 3): 2})
     m, n, k = _draw_sizes(draw, trap, math.prod(batch + lengths), 8192 if in_float16 else 32768)
+    if by_default and draw.chance(0.5):
+        m, n, k = (draw.small_size() for _ in "mnk")
 
     specs, options = {}, {"precision": precision, "tuning": draw.tuning()}
+    if by_default:
+        options["implementation"] = draw.weighted({None: 60, "xla": 8 if I8 in dtypes else 1})
+        options["tuning"] = draw.weighted({None: 1, Tuning(autotune=False): 9})
+        fusable = fusable and (dtypes != (I8, I8) or draw.chance(0.3))
     scales = _draw_scales(draw, dtypes[0], fusable, along_k=not in_float16)
     for name, outer, dtype, tile in zip("ab", (m, n), dtypes, scales, strict=True):
         k_first = trap == "odd split" or draw.chance(0.5)
@@ -152,11 +177,13 @@ def draw_product(seed):
     if not (fusable and dtypes[0] == I8):
         _draw_epilogue(draw, shape, n, fusable, specs, options)
     vmaps = [(length, _draw_mapped_axes(draw, length, specs)) for length in lengths][::-1]
-    return Product((m, n, k), specs, options, vmaps, padded=not trap and draw.chance(0.7))
+    return Product(
+        (m, n, k), specs, options, vmaps, padded=by_default or (not trap and draw.chance(0.7))
+    )
 
 
 def _draw_precision(draw, dtypes):
-    if dtypes[0] in _FP8 and draw.chance(0.4):
+    if {*dtypes} <= {*_FP8} and draw.chance(0.4):
         return draw.weighted({"ANY_F8_ANY_F8_F32_FAST_ACCUM": 4, "ANY_F8_ANY_F8_F32": 1})
     if dtypes[0] == F16 and draw.chance(0.2):
         return "F16_F16_F16"
@@ -231,7 +258,7 @@ def _draw_result_type(draw, specs, fusable):
         return None if fusable else draw.choice([None, C64, C128])
     if not fusable:
         return draw.choice([None, None, None, F64, F32, BF16, F16, C64, *_FP8, I8, I32])
-    if dtype in _FP8:
+    if dtype in _FP8 and specs["a"].dtype in _FP8:
         scalars = not any(specs[name].ndim for name in specs.keys() & {"a_scale", "b_scale"})
         return draw.choice([None, F32, F16, *[E4M3, E4M3, dtype] * scalars])
     return draw.choice([None, None, F32]) if dtype.itemsize == 2 else None

@@ -27,6 +27,10 @@ class Draw(random.Random):
             [tiny, aligned, aligned, edge, self.randint(9, 70), self.randint(9, 300)]
         )
 
+    def small_size(self):
+        """Below a kernel's tile, or just beyond one."""
+        return self.choice([self.randint(1, 8), self.randint(1, 48) | 1, self.randint(9, 96)])
+
     def long_size(self, most):
         """Mostly odd. Just past a round number, every split leaves whole tiles and a remainder."""
         past_round = 1024 * self.randint(2, most // 1024) + self.choice([1, 1, 1, 3, 8, 16])

@@ -68,7 +68,7 @@ def test_it_says_what_is_not_fused_and_why(arguments, fused, reason):
     [
         (E5M2, E5M2, {}, "no kernel for float8_e5m2 x float8_e5m2"),
         (BF16, I8, {}, "no kernel for bfloat16 x int8"),
-        (I8, I8, {"a_scale": spec((512, 1), F32)}, "int8 kernels"),
+        (I8, I8, {"implementation": "xla"}, "exactly in bfloat16"),
         (BF16, BF16, {"implementation": "xla"}, "asks for it"),
     ],
 )

@@ -106,7 +106,8 @@ def test_vmap_is_one_call_that_leaves_a_shared_operand_alone(dtype, in_axes):
     for shape, axis in zip(shapes, in_axes, strict=True):
         if axis is not None:
             shape.insert(axis, 16)
-    function = jax.vmap(lambda a, b: lt.gemm(a, b, transpose_b=True), in_axes)
+    options = {"transpose_b": True, "implementation": "cublaslt"}
+    function = jax.vmap(lambda a, b: lt.gemm(a, b, **options), in_axes)
     lowered = lower(function, *(spec(shape, dtype) for shape in shapes))
     sizes = [lowered.call.operands[name].size for name in "xw"]
     assert sorted(sizes) == sorted(spec(shape, dtype).size for shape in shapes)
@@ -225,8 +226,7 @@ def test_types_without_a_kernel_run_in_xla_or_raise(a, b):
 
 def test_implementation_decides():
     assert not lower_gemm(**product(BF16), implementation="xla").calls
-    assert not lower_gemm(**product(I8), **ROWS).calls
-    assert lower_gemm(**product(I8), **ROWS, implementation="cublaslt").call.compute == "32I"
+    assert lower_gemm(**product(I8), **ROWS).call.compute == "32I"
 
 
 @pytest.mark.parametrize("device", [h100(cublas=(12, 8, 4)), h100(capability=(8, 9))])
@@ -252,13 +252,14 @@ def test_fp8_needs_ada_or_later():
         lower_gemm(h100(capability=(8, 0)), **product(E4M3), implementation="cublaslt")
 
 
-@pytest.mark.parametrize(
-    "sizes", [(8, 8, 2**31), (8, 2**30, 8), (8, 2**31 + 8, 8)], ids=["k", "row bytes", "n"]
-)
-def test_sizes_past_the_limits_are_refused(sizes):
-    assert not lower_gemm(**product(BF16, *sizes)).calls
+def test_a_row_of_2_gib_is_left_to_xla():
+    assert not lower_gemm(**product(BF16, 8, 2**30, 8)).calls
     with pytest.raises(ValueError, match="exceeds the limit"):
-        lower_gemm(**product(BF16, *sizes), implementation="cublaslt")
+        lower_gemm(**product(BF16, 8, 2**30, 8), implementation="cublaslt")
+
+
+def test_rows_that_flatten_to_2_to_the_31_are_left_to_xla():
+    assert not lower_gemm(a=spec((2**16, 2**15, 8), BF16), b=spec((8, 8), BF16)).calls
 
 
 def test_calls_that_differ_only_in_activation_lower_differently():

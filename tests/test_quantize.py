@@ -158,7 +158,7 @@ def test_the_kernels_compile(capability, variant):
     names = "INPUT", "STRAIGHT_TYPE", "STRAIGHT_TILE", "TRANSPOSED_TYPE", "TRANSPOSED_TILE"
     names += "ACTIVATION", "OUTPUTS"
     macros = [f"{name}={value}" for name, value in zip(names, variant.split(), strict=False)]
-    image = _extension.compile_quantizer(macros, capability)
+    image = _extension.compile_kernel("quantize.cu", macros, f"sm_{capability}")
     assert image.startswith(b"\x7fELF") and b"ltgemm_cast" in image and b"ltgemm_measure" in image
 
 

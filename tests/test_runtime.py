@@ -67,7 +67,8 @@ def test_this_jaxlib_accepts_the_handler():
     from jax_ltgemm import _extension
 
     jax.devices("cpu")
-    jax.ffi.register_ffi_target("ltgemm_registration_test", _extension.handler(), platform="cpu")
+    handler = _extension.handlers()[_call.TARGET]
+    jax.ffi.register_ffi_target("ltgemm_registration_test", handler, platform="cpu")
     call = jax.ffi.ffi_call("ltgemm_registration_test", spec((1,), BF16))
     # It gets as far as asking for a CUDA stream.
     with jax.default_device(jax.devices("cpu")[0]), pytest.raises(Exception, match=r"(?i)stream"):
@@ -88,7 +89,7 @@ def test_a_gpu_without_the_library_is_a_loud_error():
 
 
 def test_the_library_follows_the_plugin_and_must_be_recent():
-    extension = mock.Mock(**{"cublas_version.return_value": 120103})
+    extension = mock.MagicMock(**{"cublas_version.return_value": 120103})
     old = mock.patch.dict(sys.modules, {"jax_ltgemm._extension": extension})
     unregistered = mock.patch.object(jax.ffi, "register_ffi_target")
     with old, unregistered, pytest.raises(RuntimeError, match=r"12\.8\.4 or.*12\.1\.3.*cuda12"):

@@ -16,7 +16,6 @@ from tests.oracle import (
     E4M3,
     F16,
     F32,
-    I8,
     bias_of,
     check,
     dequantize,
@@ -95,14 +94,6 @@ def test_an_index_past_the_candidates_is_refused():
 )
 def test_results_do_not_depend_on_tuning(gemm, tuning):
     check(gemm, **operands(64, 72, 8192, BF16), tuning=tuning)
-
-
-def test_scaled_int8_is_left_to_xla_only_if_that_may_tune_it(monkeypatch):
-    arguments = {"a": spec((64, 64), I8), "b": spec((64, 64), I8), "a_scale": spec((64, 1), F32)}
-    assert not lower_gemm(**arguments).calls
-    assert lower_gemm(**arguments, tuning=lt.Tuning(algorithm=0)).calls
-    monkeypatch.setenv("XLA_FLAGS", "--xla_gpu_autotune_level=0")
-    assert lower_gemm(**arguments, alpha=2).calls
 
 
 @pytest.mark.gpu

@@ -26,7 +26,7 @@ def _run(
         name: passes.copies(recipe, problem, {**operands, "b": weight}, "b", keep="a" in live)
         for name, weight in select(operands, "b", "b2").items()
     }
-    up, gate = (passes.forward(recipe, problem, a, b) for b in weights.values())
+    up, gate = (passes.forward(recipe, problem, a, b)[0] for b in weights.values())
     return [*gating.outputs(problem.gating, [up, gate]), up, gate], a, weights
 
 

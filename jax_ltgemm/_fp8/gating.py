@@ -6,14 +6,14 @@ import jax
 from jax import lax
 
 from jax_ltgemm._dtypes import widen
-from jax_ltgemm._reference import gelu_slope
+from jax_ltgemm._reference import gelu, gelu_slope
 
 Function = Callable[[jax.Array], jax.Array]
 
 # Each activation that the kernels know, and its slope.
 ACTIVATIONS: dict[str, tuple[Function, Function]] = {
     "silu": (jax.nn.silu, lambda z: lax.logistic(z) * (1 + z * lax.logistic(-z))),
-    "gelu": (jax.nn.gelu, gelu_slope),
+    "gelu": (gelu, gelu_slope),
     "relu": (jax.nn.relu, lambda z: (z > 0).astype(z.dtype)),
 }
 

@@ -54,7 +54,7 @@ def evaluate(recipe: Recipe, problem: Problem, operands: Operands) -> Sequence[j
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
 def _layer(recipe: Recipe, problem: Problem, operands: Operands) -> list[jax.Array]:
     a, b = (passes.copies(recipe, problem, operands, name) for name in "ab")
-    return [passes.forward(recipe, problem, a, b, operands.get("bias"))]
+    return list(passes.forward(recipe, problem, a, b, operands.get("bias")))
 
 
 @functools.partial(_layer.defjvp, symbolic_zeros=True)
@@ -66,21 +66,18 @@ def _layer_jvp(
     b = passes.copies(recipe, problem, operands, "b", keep="a" in live)
 
     affine = dataclasses.replace(problem, activation=None)
-    if problem.activation == "gelu":
-        remark = "XLA applies GELU: with most scales, cuBLASLt cannot keep its argument as well"
-        affine = dataclasses.replace(affine, remark=remark)
     product = functools.partial(passes.forward, recipe, affine, a, b)
     if "bias" in live:
-        z, *terms = jax.jvp(product, [bias], [live["bias"]])
+        (z,), terms = jax.jvp(product, [bias], [live["bias"]])
     else:
-        z, terms = product(bias), []
+        (z,), terms = product(bias), []
     terms += passes.tangent_terms(recipe, affine, operands, live, a, {"b": b})
     dz = sum(terms[1:], terms[0]) if terms else jax.numpy.zeros_like(z)
 
     if problem.activation == "relu":
-        out = passes.forward(recipe, problem, a, b, bias)
+        (out,) = passes.forward(recipe, problem, a, b, bias)
         return [out], [_derivatives.through_relu(out, dz)]
     if problem.activation == "gelu":
-        out = jax.nn.gelu(z.astype(problem.epilogue_dtype)).astype(z.dtype)
+        out, z = passes.forward(recipe, dataclasses.replace(problem, aux=True), a, b, bias)
         return [out], [_derivatives.through_gelu(z, dz)]
     return [z], [dz]

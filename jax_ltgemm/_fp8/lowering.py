@@ -11,14 +11,13 @@ import jax
 from jax.interpreters import mlir
 
 from jax_ltgemm import _device, _explicit_axes, _meshes, _partitioner, _shards
-from jax_ltgemm._axes import BLOCK, Sizes, fresh_labels
+from jax_ltgemm._axes import BLOCK, Sizes, fresh_labels, pad_axis
 from jax_ltgemm._dtypes import F32, F64
 from jax_ltgemm._fp8 import gating, kernels, tiles
 from jax_ltgemm._fp8.tiles import Block, Copy
 from jax_ltgemm._problem import Implementation
 from jax_ltgemm._shards import Cuts
 
-_FIRST_WITH_FP8_CASTS = (8, 9)
 # With no more rows than this, the kernels' tiles would be almost empty.
 _FEW_ROWS = 16
 
@@ -104,8 +103,8 @@ def lower(
     copies: tuple[Copy, ...],
     implementation: Implementation | None,
 ) -> Sequence[Any]:
-    use_kernels = cuda and implementation != "xla"
-    use_kernels = use_kernels and _device.current_device().capability >= _FIRST_WITH_FP8_CASTS
+    device = _device.current_device() if cuda and implementation != "xla" else None
+    use_kernels = device is not None and device.has_fp8 and not device.why_no_kernels()
     partitioned = use_kernels and _partitioner.is_needed(ctx)
     if partitioned and _partitioner.obstacle(ctx):
         use_kernels = partitioned = False
@@ -132,7 +131,7 @@ def lower(
         else:
             results = list(_explicit_axes.evaluate(operation, whole, inputs, ctx.avals_out))
         for index, copy in zip(range(0, len(results), 2), itertools.cycle(copies)):
-            results[index] = tiles.pad_axis(results[index], -1, copy.length(shape))
+            results[index] = pad_axis(results[index], -1, copy.length(shape))
         return results
 
     context = _partitioner.with_mesh(ctx) if partitioned else ctx

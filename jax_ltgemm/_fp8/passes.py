@@ -56,7 +56,7 @@ _in_place_of.defjvp(refuse_derivative)
 
 def forward(
     recipe: Recipe, problem: Problem, a: Copies, b: Copies, bias: Labelled | None = None
-) -> jax.Array:
+) -> Sequence[jax.Array]:
     if recipe.fast_forward and problem.precision is lax.Precision.DEFAULT:
         problem = dataclasses.replace(problem, precision=Preset.ANY_F8_ANY_F8_F32_FAST_ACCUM)
     return multiply(problem, a["k"], b["k"], "k", {"bias": bias} if bias else {})

@@ -15,7 +15,8 @@ from jax.extend.core import JaxprEqn, Primitive
 from jax.interpreters import ad, batching, mlir, partial_eval, xla
 
 from jax_ltgemm import _meshes
-from jax_ltgemm._axes import UNIT, measure
+from jax_ltgemm._axes import UNIT, check_lengths, measure
+from jax_ltgemm._derivatives import NOT_LINEAR
 from jax_ltgemm._dtypes import F32
 from jax_ltgemm._fp8 import gating, lowering
 from jax_ltgemm._fp8.tiles import Copy
@@ -27,6 +28,7 @@ quantize_p.multiple_results = True
 
 def _quantize_abstract_eval(*inputs: Any, copies: Sequence[Copy], **_: Any) -> list[Any]:
     x = inputs[0]
+    check_lengths(x.shape)
     axes = lowering.input_labels(x.ndim)
     sizes = measure([(axes, x.shape)]) | {UNIT: 1}
     cuts = dict(_meshes.cuts_of(axes, x))
@@ -82,10 +84,15 @@ def refuse_derivative(*_: Any, **__: Any) -> NoReturn:
     )
 
 
+def refuse_transpose(*_: Any, **__: Any) -> NoReturn:
+    raise TypeError(NOT_LINEAR)
+
+
 quantize_p.def_impl(functools.partial(xla.apply_primitive, quantize_p))
 quantize_p.def_abstract_eval(_quantize_abstract_eval)
 batching.primitive_batchers[quantize_p] = _quantize_batch
 ad.primitive_jvps[quantize_p] = refuse_derivative
+ad.primitive_transposes[quantize_p] = refuse_transpose
 partial_eval.dce_rules[quantize_p] = _quantize_dce
 mlir.register_lowering(quantize_p, functools.partial(lowering.lower, False))
 mlir.register_lowering(quantize_p, functools.partial(lowering.lower, True), platform="cuda")

@@ -1,7 +1,7 @@
 """`Quantized` and `quantize`."""
 
 import functools
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import jax
 import jax.numpy as jnp
@@ -53,6 +53,18 @@ class Quantized(NamedTuple):
             own = align(scale.shape[:-2], axes[:-2], dict(zip(axes, data.shape, strict=True))) + own
         values = Scaled(Labelled(data, axes), Labelled(scale, own)).widen(np.dtype(dtype)).array
         return values.mT if transposed else values
+
+    def _refuse(self, *_: Any) -> NoReturn:
+        raise TypeError(
+            "A Quantized is not an array and has no arithmetic. Pass it to jax_ltgemm.linear as "
+            "the weight, or call its dequantize(). A Flax model with quantised weights must run "
+            "under jax_ltgemm.linen.substitute, or come from jax_ltgemm.nnx.quantize_weights."
+        )
+
+    # Otherwise a tuple's operators would repeat or join the fields, and `jnp.asarray` stack them.
+    __add__ = __radd__ = __mul__ = __rmul__ = __matmul__ = __rmatmul__ = _refuse
+    __jax_array__ = _refuse
+    __array_ufunc__ = None  # NumPy's operators then defer to those above.
 
 
 jax.tree_util.register_pytree_with_keys(

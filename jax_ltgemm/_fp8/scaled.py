@@ -87,8 +87,10 @@ def is_long(length: Size) -> bool:
     return not isinstance(length, int) or length >= BLOCK
 
 
-def multiply(problem: Problem, a: Scaled, b: Scaled, depth: str, addends: Operands) -> jax.Array:
-    """The problem's result, with these operands. The primitive wants `depth` to be called `k`."""
+def multiply(
+    problem: Problem, a: Scaled, b: Scaled, depth: str, addends: Operands
+) -> Sequence[jax.Array]:
+    """The problem's results, with these operands. The primitive wants `depth` to be called `k`."""
     swap = str.maketrans(f"{depth}k{depth.upper()}K", f"k{depth}K{depth.upper()}")
     operands = {**a.as_operands("a"), **b.as_operands("b"), **addends}
     problem = dataclasses.replace(
@@ -98,4 +100,4 @@ def multiply(problem: Problem, a: Scaled, b: Scaled, depth: str, addends: Operan
         dtypes=(a.data.array.dtype, b.data.array.dtype),
     )
     swapped = {name: Labelled(x.array, x.axes.translate(swap)) for name, x in operands.items()}
-    return bind(problem, swapped)[0]
+    return bind(problem, swapped)

@@ -20,14 +20,14 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir, xla
 
 from jax_ltgemm import _derivatives, _meshes, _primitive
-from jax_ltgemm._axes import BLOCK, Labelled, Size, ceil_div, measure
+from jax_ltgemm._axes import BLOCK, Labelled, Size, ceil_div, measure, pad_axis
 from jax_ltgemm._dtypes import BF16, F32, widen
 from jax_ltgemm._fp8 import gating
 from jax_ltgemm._fp8.primitive import refuse_derivative
 from jax_ltgemm._fp8.recipe import Recipe
 from jax_ltgemm._fp8.scaled import Scaled, is_long, multiply, quantize_along
-from jax_ltgemm._fp8.tiles import pad_axis
 from jax_ltgemm._problem import Operands, Problem, select
+from jax_ltgemm._reference import expose_to_checkify
 
 tangent_p = Primitive("ltgemm_fp8_tangent")
 tangent_p.multiple_results = True
@@ -183,7 +183,7 @@ def _contract(
     elif examples:
         g, other = (_join(each, examples, depth) for each in (g, other))
     transposed = _derivatives.gradient_problem(problem, target, aval, wide, aval.dtype)
-    return multiply(transposed, g, other, depth, addends)
+    return expose_to_checkify(*multiply(transposed, g, other, depth, addends))
 
 
 def _join(operand: Scaled, examples: str, depth: str) -> Scaled:

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_ltgemm._axes import BLOCK, UNIT, Labelled, Size, ceil_div, measure, round_up
+from jax_ltgemm._axes import BLOCK, UNIT, Labelled, Size, ceil_div, measure, pad_axis, round_up
 from jax_ltgemm._dtypes import F32, I8, saturating_cast
 from jax_ltgemm._reference import amax
 
@@ -85,11 +85,3 @@ def cast(x: jax.Array, scale: jax.Array, copy: Copy) -> jax.Array:
     divisor = labelled.spread("bmn", measure([("bmn", x.shape)]))
     data = saturating_cast(x.astype(F32) / divisor, copy.dtype)
     return pad_axis(copy.orient(data), 2, copy.length(x.shape))
-
-
-def pad_axis(array: jax.Array, axis: int, length: Size) -> jax.Array:
-    if array.shape[axis] == length:
-        return array
-    widths = [(0, 0)] * array.ndim
-    widths[axis] = (0, length - array.shape[axis])
-    return jnp.pad(array, widths)
