@@ -12,7 +12,7 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 import jax
 
 from benchmarks import longevity, lowering, races, report, steps, timing, training
-from jax_ltgemm._device import current_device
+from jax_ltgemm._backends.devices import current_device
 
 PARTS = ["races", "steps", "sweep", "lowering", "longevity"]
 

@@ -16,8 +16,10 @@ import numpy as np
 
 import jax_ltgemm as lt
 from benchmarks.data import normal
-from jax_ltgemm import _call, _cublaslt, _device
-from jax_ltgemm._linear import describe_layer
+from jax_ltgemm._api.linear import describe_layer
+from jax_ltgemm._backends import devices
+from jax_ltgemm._backends.cublaslt import call as _call
+from jax_ltgemm._backends.cublaslt import execute as _cublaslt
 
 _ROUNDS, _SHAPES = 10, 1000  # In each round.
 _RUNS = 18  # Enough for each call to be kept as a graph.
@@ -27,7 +29,7 @@ def report() -> Iterator[str]:
     """The lines of a table. It raises if a choice of algorithm is lost or changed."""
     x = normal((256, 256), jnp.bfloat16, 0)
     chain = _without_xla_graphs(lambda x: functools.reduce(lt.gemm, [x] * 100), x)
-    extension, earlier = _device.open_extension(_device.gpus()[0]), set()
+    extension, earlier = devices.open_extension(devices.gpus()[0]), set()
     yield "| Shapes | Device memory in use (MiB) | Host memory (MiB) | A call (us) |"
     yield "|--:|--:|--:|--:|"
     for done in range(0, (_ROUNDS + 1) * _SHAPES, _SHAPES):
@@ -52,7 +54,7 @@ def _run_shapes(indices: range) -> None:
             m, n = 1 + index % 200, 8 * (1 + index // 200)
             a, b = (jnp.zeros(shape, jnp.bfloat16) for shape in ((m, 64), (64, n)))
             problem, arrays, _ = describe_layer(a, b)
-            plan, _ = _cublaslt.prepare(problem, problem.label(arrays), _device.current_device())
+            plan, _ = _cublaslt.prepare(problem, problem.label(arrays), devices.current_device())
             buffers = {**plan.call.operands, **plan.call.results}
             attributes = plan.call.attributes() | {"may_time": np.int64(index % 20 == 0)}
             jax.ffi.ffi_call(_call.TARGET, list(buffers.values()), has_side_effect=True)(

@@ -1,16 +1,16 @@
 """Matrix products for JAX in cuBLASLt, with scales, bias and activation fused."""
 
-from jax_ltgemm import _device
-from jax_ltgemm._dot_general import dot_general
-from jax_ltgemm._explain import explain
-from jax_ltgemm._fp8.quantized import Quantized, quantize
+from jax_ltgemm._api.dot_general import dot_general
+from jax_ltgemm._api.gemm import gemm
+from jax_ltgemm._api.linear import linear, mlp
+from jax_ltgemm._api.mlp import gated_mlp
+from jax_ltgemm._backends import devices
+from jax_ltgemm._core.tuning import Tuning
 from jax_ltgemm._fp8.recipe import Recipe
-from jax_ltgemm._gated_mlp import gated_mlp
-from jax_ltgemm._gemm import gemm
-from jax_ltgemm._linear import linear, mlp
-from jax_ltgemm._profile import profile
-from jax_ltgemm._tuning import Tuning
-from jax_ltgemm._tuning_files import load_tuning, save_tuning
+from jax_ltgemm._inspect.explain import explain
+from jax_ltgemm._inspect.profile import profile
+from jax_ltgemm._quantize.quantized import Quantized, quantize
+from jax_ltgemm._tuning.files import load_tuning, save_tuning
 
 __all__ = [
     "Quantized",
@@ -28,4 +28,4 @@ __all__ = [
     "save_tuning",
 ]
 
-_device.register_early()
+devices.register_early()

@@ -11,7 +11,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_ltgemm import _device, gemm, quantize
+from jax_ltgemm import gemm, quantize
+from jax_ltgemm._backends import devices
 
 _GPU_SHAPE = (8192, 3072, 768)
 _OTHER_SHAPE = (256, 384, 128)
@@ -59,21 +60,21 @@ def _check_quantiser(x: jax.Array) -> None:
     error = np.linalg.norm(got - want) / np.linalg.norm(want)
     if not error < 2**-4:
         sys.exit(f"quantize is wrong: the relative error is {error:.1e}")
-    device = _device.current_device()
+    device = devices.current_device()
     if why := device.why_no_kernels():
         where = f"XLA, which is slower, because {why}"
     else:
-        where = "a kernel of ours" if _device.gpus() and device.has_fp8 else "plain JAX"
+        where = "a kernel of ours" if devices.gpus() and device.has_fp8 else "plain JAX"
     print(f"quantize is right to FP8's precision (relative error {error:.1e}), in {where}")
 
 
 def _report_device() -> bool:
     """Whether cuBLASLt is in use. Exits if it should be and cannot."""
     try:
-        device = _device.current_device()
+        device = devices.current_device()
     except RuntimeError as error:
         sys.exit(str(error))
-    if device is not _device.ASSUMED_H100:
+    if device is not devices.ASSUMED_H100:
         print(f"Device: {device}")
         return True
     if _NVIDIA_DRIVER.exists():

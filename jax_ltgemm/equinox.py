@@ -5,8 +5,8 @@ from typing import Any, Literal
 import jax
 import jax.numpy as jnp
 
-from jax_ltgemm._arguments import Activation
-from jax_ltgemm._dot_general import contract
+from jax_ltgemm._api.dot_general import contract
+from jax_ltgemm._core.checks import Activation
 from jax_ltgemm._fp8.recipe import Recipe, RecipeLike, parse_recipe
 
 try:

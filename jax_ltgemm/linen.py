@@ -12,10 +12,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jax_ltgemm import _flax, _linen_weights
-from jax_ltgemm._arguments import Activation
-from jax_ltgemm._fp8.quantized import Quantized
+from jax_ltgemm._core.checks import Activation
+from jax_ltgemm._flax import layers
+from jax_ltgemm._flax import linen_weights as _linen_weights
 from jax_ltgemm._fp8.recipe import Recipe, RecipeLike, parse_recipe, require_recipe
+from jax_ltgemm._quantize.quantized import Quantized
 
 try:
     import flax.linen as nn
@@ -41,7 +42,7 @@ class Dense(nn.Dense):
     recipe: RecipeLike = None
 
     def __post_init__(self) -> None:
-        _flax.refuse_own_product(functools.partial(getattr, self))
+        layers.refuse_own_product(functools.partial(getattr, self))
         parse_recipe(self.recipe)
         super().__post_init__()
 
@@ -51,7 +52,7 @@ class Dense(nn.Dense):
 
 
 @contextlib.contextmanager
-def substitute(recipe: RecipeLike = None, where: _flax.Where | None = None) -> Iterator[None]:
+def substitute(recipe: RecipeLike = None, where: layers.Where | None = None) -> Iterator[None]:
     """Runs the `Dense` and `DenseGeneral` layers of an unmodified model through this library.
 
     It is a context manager and a decorator, and acts while the model is traced. A jitted function
@@ -67,7 +68,7 @@ def substitute(recipe: RecipeLike = None, where: _flax.Where | None = None) -> I
         UserWarning: If no layer is picked, and for each that is skipped because it has its own
             `dot_general` or `dot_general_cls`.
     """
-    _flax.check_where(where)
+    layers.check_where(where)
     if not isinstance(where, Hashable):
         raise TypeError(f"where is {where!r}, but jax.jit must hash it. Wrap it in a function.")
     block = _Block(parse_recipe(recipe), where)
@@ -105,7 +106,7 @@ def quantize_weights(
     Warns:
         UserWarning: If no kernel is picked, and for each whose axes cannot be told apart.
     """
-    _flax.check_where(where)
+    layers.check_where(where)
     return _linen_weights.quantize_kernels(nn.unbox(params), require_recipe(recipe), where)
 
 
@@ -114,7 +115,7 @@ class _Block:
     """One use of `substitute`. Two that are equal share their traces."""
 
     recipe: Recipe | None
-    where: _flax.Where | None
+    where: layers.Where | None
     picked: bool = dataclasses.field(default=False, compare=False)
     modules: set[str] = dataclasses.field(default_factory=set, compare=False)
 
@@ -124,7 +125,7 @@ _current_block = jax.make_user_context(None)
 
 
 @functools.lru_cache
-def _modules_around_picks(where: _flax.Where | None) -> set[str]:
+def _modules_around_picks(where: layers.Where | None) -> set[str]:
     """The kinds of module that have run in a block in which `where` picked something."""
     return set()
 
@@ -137,7 +138,7 @@ _METHODS = [*_STOCK, inspect.unwrap(Dense.__call__)]
 def _intercept(proceed: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:
     block, module = _current_block.value, context.module
     block.modules.add(type(module).__qualname__)
-    if context.orig_method.func in _METHODS and _flax.picks(block.where, module.path, module):
+    if context.orig_method.func in _METHODS and layers.picks(block.where, module.path, module):
         block.picked = True
         # Returning a result here would bypass later interceptors. They all end in this partial.
         context.orig_method.__setstate__((_apply, (module, block.recipe), None, None))
@@ -157,20 +158,20 @@ def _refuse_quantized_kernel(module: nn.Module) -> None:
 
 def _apply(layer: nn.Dense | nn.DenseGeneral, recipe: RecipeLike, inputs: Any) -> jax.Array:
     general = isinstance(layer, nn.DenseGeneral)
-    axis, batch_dims = (layer.axis, _flax.as_tuple(layer.batch_dims)) if general else (-1, ())
+    axis, batch_dims = (layer.axis, layers.as_tuple(layer.batch_dims)) if general else (-1, ())
     if sorted(batch_dims) != list(range(len(batch_dims))):
         raise ValueError(f"batch_dims is {batch_dims}, but must be the leading axes: 0, 1, ...")
     shape = jnp.shape(inputs)
     batch = shape[: len(batch_dims)]
-    fan_in = batch + tuple(shape[each] for each in _flax.input_axes(axis, len(shape)))
-    features = _flax.as_tuple(layer.features)
+    fan_in = batch + tuple(shape[each] for each in layers.input_axes(axis, len(shape)))
+    features = layers.as_tuple(layer.features)
 
     kernel = _parameter(layer, "kernel", layer.kernel_init, fan_in, features)
     bias = _parameter(layer, "bias", layer.bias_init, batch + features) if layer.use_bias else None
     own_recipe, activation = (
         (layer.recipe, layer.activation) if isinstance(layer, Dense) else (None, None)
     )
-    return _flax.project(
+    return layers.project(
         inputs,
         kernel,
         bias,

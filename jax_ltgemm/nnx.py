@@ -7,10 +7,10 @@ from typing import Any, TypeVar
 
 import jax
 
-from jax_ltgemm import _flax
-from jax_ltgemm._arguments import Activation
-from jax_ltgemm._fp8.quantized import Quantized
+from jax_ltgemm._core.checks import Activation
+from jax_ltgemm._flax import layers as _flax
 from jax_ltgemm._fp8.recipe import Recipe, RecipeLike, parse_recipe, require_recipe
+from jax_ltgemm._quantize.quantized import Quantized
 
 try:
     from flax import nnx

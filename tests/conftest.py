@@ -15,10 +15,14 @@ from jax.extend.backend import backends
 from jax.interpreters import mlir
 
 import jax_ltgemm as lt
-from jax_ltgemm import _call, _device, _lowering, _primitive
-from jax_ltgemm._fp8 import kernels, lowering
-from jax_ltgemm._fp8.primitive import quantize_p
-from tests import double, quantizer_double
+from jax_ltgemm._backends import devices
+from jax_ltgemm._backends.cublaslt import call as _call
+from jax_ltgemm._gemm import lowering as _lowering
+from jax_ltgemm._gemm import primitive as _primitive
+from jax_ltgemm._quantize import call as kernels
+from jax_ltgemm._quantize import lowering
+from jax_ltgemm._quantize.primitive import quantize_p
+from tests.support import double, quantizer_double
 
 if jax.__version_info__ < (0, 11):
     # XLA's older code generator compiles these tests in two thirds of the time.
@@ -71,7 +75,7 @@ def planner_on_the_cpu(launch=double.launch):
         with (
             mock.patch.object(_call, "launch", launch),
             mock.patch.object(kernels, "launch", quantizer_double.launch),
-            mock.patch.object(_device, "current_device", lambda: _device.ASSUMED_H100),
+            mock.patch.object(devices, "current_device", lambda: devices.ASSUMED_H100),
         ):
             yield
     finally:

@@ -11,10 +11,11 @@ from collections.abc import Container, Sequence
 import jax
 import jax.numpy as jnp
 
-from jax_ltgemm._axes import Labelled
-from jax_ltgemm._fp8 import gating, passes
+from jax_ltgemm._core.axes import Labelled
+from jax_ltgemm._core.problem import Operands, Problem, select
+from jax_ltgemm._fp8 import passes
 from jax_ltgemm._fp8.recipe import Recipe
-from jax_ltgemm._problem import Operands, Problem, select
+from jax_ltgemm._quantize import gating
 
 
 def _run(

@@ -7,12 +7,13 @@ from collections.abc import Sequence
 import jax
 import numpy as np
 
-from jax_ltgemm import _derivatives, _meshes
-from jax_ltgemm._axes import Labelled
-from jax_ltgemm._dtypes import COMPLEX, EIGHT_BIT, I32, saturating_cast, widen
+from jax_ltgemm._core.axes import Labelled
+from jax_ltgemm._core.dtypes import COMPLEX, EIGHT_BIT, I32, saturating_cast, widen
+from jax_ltgemm._core.problem import Operands, Problem, contracted, select, sizes_of
 from jax_ltgemm._fp8 import gated, passes
 from jax_ltgemm._fp8.recipe import Recipe
-from jax_ltgemm._problem import Operands, Problem, contracted, select, sizes_of
+from jax_ltgemm._gemm import derivatives
+from jax_ltgemm._sharding import meshes
 
 
 def evaluate(recipe: Recipe, problem: Problem, operands: Operands) -> Sequence[jax.Array]:
@@ -33,22 +34,22 @@ def evaluate(recipe: Recipe, problem: Problem, operands: Operands) -> Sequence[j
     def as_matrix(operand: Labelled, first: str, last: str) -> Labelled:
         if groups[first] and operand.labels[-1] in groups[first]:
             first, last = last, first  # It is stored the other way round, and stays so.
-        return _meshes.flatten(operand, batch | {first: groups[first], last: groups[last]})
+        return meshes.flatten(operand, batch | {first: groups[first], last: groups[last]})
 
     flat = dict(operands)
     for names, labels in ((("a", "a_up", "a_gate"), "mk"), (("b", "b2"), "kn")):
         flat |= {name: as_matrix(x, *labels) for name, x in select(operands, *names).items()}
     if bias := operands.get("bias"):
         present = {x: x for x in batch if x in bias.labels} | {"n": groups["n"]}
-        flat["bias"] = _meshes.flatten(bias, present)
+        flat["bias"] = meshes.flatten(bias, present)
 
     out_groups, cuts = batch | {"m": groups["m"], "n": groups["n"]}, dict(problem.out_cuts)
-    flat_problem = _meshes.cut_result(problem, _meshes.join_cuts(cuts, out_groups))
+    flat_problem = meshes.cut_result(problem, meshes.join_cuts(cuts, out_groups))
     flat_problem = dataclasses.replace(flat_problem, out_axes="".join(out_groups))
     results = (gated.project if "b2" in flat else _layer)(recipe, flat_problem, flat)
     sizes = sizes_of(operands)
     shape = {label: sizes[label] for label in problem.out_axes}
-    return [_meshes.reshape(result, shape, cuts) for result in results]
+    return [meshes.reshape(result, shape, cuts) for result in results]
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
@@ -76,8 +77,8 @@ def _layer_jvp(
 
     if problem.activation == "relu":
         (out,) = passes.forward(recipe, problem, a, b, bias)
-        return [out], [_derivatives.through_relu(out, dz)]
+        return [out], [derivatives.through_relu(out, dz)]
     if problem.activation == "gelu":
         out, z = passes.forward(recipe, dataclasses.replace(problem, aux=True), a, b, bias)
-        return [out], [_derivatives.through_gelu(z, dz)]
+        return [out], [derivatives.through_gelu(z, dz)]
     return [z], [dz]

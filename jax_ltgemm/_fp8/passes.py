@@ -7,14 +7,14 @@ import jax
 from jax import lax
 from jax.custom_derivatives import SymbolicZero
 
-from jax_ltgemm import _meshes
-from jax_ltgemm._axes import Labelled
-from jax_ltgemm._fp8 import tangent
-from jax_ltgemm._fp8.primitive import refuse_derivative
+from jax_ltgemm._core.axes import Labelled
+from jax_ltgemm._core.precision import Preset
+from jax_ltgemm._core.problem import Operands, Problem, select
+from jax_ltgemm._fp8 import backward as tangent
+from jax_ltgemm._fp8.products import Scaled, is_long, multiply, quantize_along
 from jax_ltgemm._fp8.recipe import Recipe, Role
-from jax_ltgemm._fp8.scaled import Scaled, is_long, multiply, quantize_along
-from jax_ltgemm._precision import Preset
-from jax_ltgemm._problem import Operands, Problem, select
+from jax_ltgemm._quantize.primitive import refuse_derivative
+from jax_ltgemm._sharding import meshes
 
 # By the label that the product which wants it contracts.
 Copies = Mapping[str, Scaled]
@@ -36,7 +36,7 @@ def copies(
     if frozen and name == "b":
         return dict.fromkeys(depths, Scaled.from_operands(operands, "b"))
     # A frozen weight has no padding to match, and on a mesh padding would move data.
-    pads = not frozen and not _meshes.may_be_sharded(operands)
+    pads = not frozen and not meshes.may_be_sharded(operands)
     lengths = {depth: operand.length(depth) for depth in depths if pads}
     padded = [depth for depth, size in lengths.items() if isinstance(size, int) and is_long(size)]
     inputs = [operand]

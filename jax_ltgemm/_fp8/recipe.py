@@ -5,10 +5,10 @@ from typing import Literal
 
 import numpy as np
 
-from jax_ltgemm._arguments import check_flags
-from jax_ltgemm._axes import BLOCK
-from jax_ltgemm._dtypes import E4M3, E5M2
-from jax_ltgemm._fp8.tiles import Block
+from jax_ltgemm._core.axes import BLOCK
+from jax_ltgemm._core.checks import check_flags
+from jax_ltgemm._core.dtypes import E4M3, E5M2
+from jax_ltgemm._quantize.reference import Block
 
 Role = Literal["activation", "weight", "gradient"]
 

@@ -1,0 +1,146 @@
+"""`dot_general`, and the same product with a bias and an activation for the layers."""
+
+import functools
+import operator
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.sharding import NamedSharding, PartitionSpec
+from jax.typing import ArrayLike, DTypeLike
+
+from jax_ltgemm._api.run import run
+from jax_ltgemm._core.axes import check_lengths, fresh_labels
+from jax_ltgemm._core.checks import check_quantizable, check_steering, describe
+from jax_ltgemm._core.dtypes import COMPLEX, EIGHT_BIT, F32, I8, I32, OPERAND_TYPES, as_weakly_typed
+from jax_ltgemm._core.problem import Implementation
+from jax_ltgemm._core.shapes import Shape, align
+from jax_ltgemm._core.tuning import Tuning
+from jax_ltgemm._fp8.recipe import RecipeLike, parse_recipe
+from jax_ltgemm._quantize.quantized import Quantized
+
+Dimensions = Sequence[Sequence[Sequence[int]]]
+
+
+def dot_general(
+    lhs: ArrayLike,
+    rhs: ArrayLike,
+    dimension_numbers: Dimensions,
+    precision: lax.PrecisionLike = None,
+    preferred_element_type: DTypeLike | None = None,
+    *,
+    out_sharding: NamedSharding | PartitionSpec | None = None,
+    recipe: RecipeLike = None,
+    implementation: Implementation | None = None,
+    tuning: Tuning | None = None,
+) -> jax.Array:
+    """`lax.dot_general`, in cuBLASLt on NVIDIA GPUs.
+
+    It takes the same arguments and gives the same type, so it serves as Flax's `dot_general=` and
+    as `jnp.einsum`'s `_dot_general=`. Types that `gemm` lacks go to `lax.dot_general` itself.
+    `implementation` and `tuning` are as for `gemm`. `recipe` is as for `linear`, with `lhs` as the
+    activations and `rhs` as the weights. `jnp.einsum` may swap its operands, so do not give it
+    a `dot_general` with `"fp8_block"`, which scales the two differently.
+    """
+    check_steering(implementation, tuning)
+    if isinstance(lhs, Quantized) or isinstance(rhs, Quantized):
+        raise TypeError("dot_general takes arrays. Pass a Quantized weight to linear.")
+    dimensions = _as_tuples(dimension_numbers)
+    lhs, rhs = (x if isinstance(x, jax.Array) else jnp.asarray(x) for x in (lhs, rhs))
+    check_lengths(lhs.shape, rhs.shape)
+    result = _lax_result(lhs, rhs, dimensions, preferred_element_type)
+    dtype = result.dtype
+    options: dict[str, Any] = {"precision": precision, "out_sharding": out_sharding}
+
+    # `lax.dot_general` could give all of these to XLA's int8 kernel, which can sum wrongly.
+    int8 = all(_fits_int8(x.dtype) for x in (lhs, rhs)) and dtype not in ("int64", "uint64")
+    if int8:
+        lhs, rhs = lhs.astype(I8), rhs.astype(I8)
+    known = lhs.dtype in OPERAND_TYPES and rhs.dtype in OPERAND_TYPES
+    loses_part = dtype not in COMPLEX and (lhs.dtype in COMPLEX or rhs.dtype in COMPLEX)
+    supported = int8 or (known and not loses_part and dtype in OPERAND_TYPES)
+    if supported or recipe is not None:
+        # lax's narrow results overflow, where gemm's would saturate.
+        wide = dtype if dtype in OPERAND_TYPES and dtype not in EIGHT_BIT else I32 if int8 else F32
+        options |= {"recipe": recipe, "implementation": implementation, "tuning": tuning}
+        # Unlike `jnp.matmul`, lax does not round a weakly typed operand to the other's type.
+        lhs, rhs = (lax.convert_element_type(x, x.dtype) for x in (lhs, rhs))
+        out = contract(lhs, rhs, dimensions, out_dtype=wide, **options).astype(dtype)
+        return as_weakly_typed(out) if result.weak_type else out
+    if implementation == "cublaslt":
+        raise TypeError(
+            f'implementation="cublaslt" cannot be met: cuBLASLt has no kernel for {lhs.dtype} x '
+            f"{rhs.dtype} = {dtype}. Pass implementation=None to run this product in plain JAX."
+        )
+    return lax.dot_general(
+        lhs, rhs, dimensions, preferred_element_type=preferred_element_type, **options
+    )
+
+
+def contract(
+    lhs: jax.Array,
+    rhs: jax.Array,
+    dimension_numbers: Dimensions,
+    *,
+    bias: jax.Array | None = None,
+    out_sharding: Any = None,
+    recipe: RecipeLike = None,
+    **options: Any,
+) -> jax.Array:
+    """`gemm` over `lax.dot_general`'s dimension numbers. `bias` broadcasts to the result."""
+    dimensions = _as_tuples(dimension_numbers)
+    _lax_result(lhs, rhs, dimensions, None)
+    parsed = parse_recipe(recipe)
+    if parsed:
+        check_quantizable("lhs", lhs)
+        check_quantizable("rhs", rhs)
+    values = {"a": lhs, "b": rhs, "bias": bias}
+    label_axes = functools.partial(_label, dimensions=dimensions)
+    description = describe(values, label_axes, quantizes=parsed is not None, **options)
+    return run(*description, out_sharding, parsed)[0]
+
+
+def _as_tuples(dimension_numbers: Dimensions) -> Any:
+    try:
+        (a, b), (a_batch, b_batch) = (
+            [tuple(map(operator.index, axes)) for axes in pair] for pair in dimension_numbers
+        )
+    except (TypeError, ValueError):
+        raise TypeError(
+            f"dimension_numbers is {dimension_numbers!r}. Pass ((lhs_contracted, rhs_contracted), "
+            "(lhs_batch, rhs_batch)), each a sequence of integer axes."
+        ) from None
+    return (a, b), (a_batch, b_batch)
+
+
+def _fits_int8(dtype: Any) -> bool:
+    return dtype == "bool" or (jnp.issubdtype(dtype, jnp.integer) and jnp.iinfo(dtype).max < 128)
+
+
+_lax_dot = jax.jit(lax.dot_general, static_argnums=(2, 3, 4))
+
+
+def _lax_result(lhs: jax.Array, rhs: jax.Array, dimensions: Any, dtype: Any) -> Any:
+    """The shape and type that `lax.dot_general` gives. It raises if the arguments are bad."""
+    specs = (
+        jax.ShapeDtypeStruct(x.shape, x.dtype, weak_type=jax.typeof(x).weak_type)
+        for x in (lhs, rhs)
+    )
+    return _lax_dot.eval_shape(*specs, dimensions, None, dtype)
+
+
+def _label(shapes: Mapping[str, Shape], dimensions: Dimensions) -> tuple[dict[str, str], str]:
+    (a_summed, b_summed), (a_batch, b_batch) = dimensions
+    labels = fresh_labels()
+    a = [next(labels) for _ in shapes["a"]]
+    shared = dict(zip((*b_summed, *b_batch), (*a_summed, *a_batch), strict=True))
+    b = [a[shared[i]] if i in shared else next(labels) for i in range(len(shapes["b"]))]
+
+    out = [a[i] for i in a_batch] + [x for x in a if x not in b] + [x for x in b if x not in a]
+    axes, out_axes = {"a": "".join(a), "b": "".join(b)}, "".join(out)
+    if "bias" in shapes:
+        sizes = dict(zip(a + b, shapes["a"] + shapes["b"], strict=True))
+        axes["bias"] = align(shapes["bias"], out_axes, sizes)
+    return axes, out_axes

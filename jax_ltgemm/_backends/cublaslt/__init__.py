@@ -1,0 +1,1 @@
+"""The cuBLASLt back end."""

@@ -1,0 +1,246 @@
+"""The planner: from a problem and a device to one call, using only shapes and types."""
+
+import dataclasses
+import math
+
+import jax
+import numpy as np
+
+from jax_ltgemm._backends.cublaslt.call import WORKSPACE_ALIGNMENT, Call, scale_shape
+from jax_ltgemm._backends.cublaslt.fusion import Fusion, fusions
+from jax_ltgemm._backends.cublaslt.padding import ALIGNMENT, Counts, Dims, pad
+from jax_ltgemm._backends.devices import Device
+from jax_ltgemm._backends.known_faults import (
+    MISALIGNED_ROUNDING,
+    RELU_NAN,
+    RELU_NAN_IN_MAIN_KERNELS,
+    SHARED_BATCH,
+)
+from jax_ltgemm._backends.layout import Layout, choose_layout
+from jax_ltgemm._core.axes import Labelled, Size, extent, round_up
+from jax_ltgemm._core.dtypes import COMPLEX, E5M2, EIGHT_BIT, F32, FP8, I8, SIXTEEN_BIT
+from jax_ltgemm._core.problem import Operands, Problem, select, sizes_of
+from jax_ltgemm._core.tuning import Tuning, may_time
+
+_INT32_MAX = 2**31 - 1
+_MAX_ROWS = 2**30
+# cuBLAS 13.0.2 to 13.2.0 refuses int8 with more rows than this, or with a batch.
+_MAX_INT8_ROWS = 2**16
+# For a smaller result and a long K, cuBLAS 13.1 has no fast kernel with row scales and a bias.
+_FILLS_THE_GPU = 2**22
+
+
+class NoKernel(Exception):
+    """cuBLASLt cannot run the product. The message says why."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    problem: Problem
+    layout: Layout
+    fusion: Fusion
+    call: Call
+    relu_follows: bool = False  # XLA applies a ReLU that `problem` leaves out.
+
+
+def missing_kernel(a: np.dtype, b: np.dtype) -> str | None:
+    """Says so if cuBLASLt does not multiply operands of these types."""
+    mixed = (a in FP8) != (b in FP8) or (a == I8) != (b == I8)
+    return f"cuBLASLt has no kernel for {a} x {b}" if mixed or a == b == E5M2 else None
+
+
+def make_plan(problem: Problem, operands: Operands, device: Device) -> Plan:
+    """The most fused plan that the device has an algorithm for. Raises `NoKernel` if none."""
+    dtypes = problem.arithmetic.dtypes
+    if dtypes[0] in FP8 and not device.has_fp8:
+        raise NoKernel(f"{device} has no FP8 arithmetic")
+    if _relu_must_follow(problem, operands, device):
+        remark = f"XLA applies relu afterwards: {device} {RELU_NAN_IN_MAIN_KERNELS.effect}"
+        affine = dataclasses.replace(problem, activation=None, remark=remark)
+        return dataclasses.replace(make_plan(affine, operands, device), relu_follows=True)
+    layout = choose_layout(operands, problem.out_axes, k_last=dtypes[0] in EIGHT_BIT)
+    refusal = ""
+    for fusion in fusions(problem, operands, layout, device):
+        call = _describe_call(problem, operands, layout, fusion, device)
+        _check_limits(call)
+        if fault := _epilogue_fault(call, device):
+            refusal = fault
+            continue
+        workspace = _workspace_bytes(call, device)
+        if workspace is None:
+            refusal = f"{device} has no algorithm that fuses it"
+            continue
+        if workspace:
+            size = round_up(workspace, WORKSPACE_ALIGNMENT)
+            results = {**call.results, "workspace": jax.ShapeDtypeStruct((size,), np.uint8)}
+            call = dataclasses.replace(call, results=results)
+        fusion = dataclasses.replace(fusion, reason=fusion.reason or refusal)
+        return Plan(problem, layout, fusion, call)
+    if problem.tuning and problem.tuning.sm_count:
+        # With few multiprocessors and no workspace there may be no FP8 kernel. XLA would use all.
+        tuning = dataclasses.replace(problem.tuning, sm_count=0)
+        why = f"plans for all multiprocessors: no algorithm suits {problem.tuning.sm_count}"
+        remark = "; ".join(filter(None, [problem.remark, why]))
+        problem = dataclasses.replace(problem, tuning=tuning, remark=remark)
+        return make_plan(problem, operands, device)
+    raise NoKernel(f"{device} offers no algorithm for this {dtypes[0]} x {dtypes[1]} product")
+
+
+def _relu_must_follow(problem: Problem, operands: Operands, device: Device) -> bool:
+    """ReLU commutes with rounding, so it can be applied to the finished result of everything else.
+
+    With an amax or an `out_scale` it cannot, but then nothing is fused for these types anyway.
+    """
+    is_last = problem.amax_axes is None and problem.out_scale == 1 and "out_scale" not in operands
+    real = problem.arithmetic.dtypes[0] not in EIGHT_BIT and problem.out_dtype not in COMPLEX
+    affected = device.has_fault(RELU_NAN_IN_MAIN_KERNELS)
+    return problem.activation == "relu" and is_last and real and affected
+
+
+def _describe_call(
+    problem: Problem, operands: Operands, layout: Layout, fusion: Fusion, device: Device
+) -> Call:
+    sizes, arithmetic = sizes_of(operands), problem.arithmetic
+    x_mode, w_mode = fusion.scale_modes
+    blocks = "1x128" in fusion.scale_modes
+
+    def batch_of(*names: str) -> list[Size]:
+        varies = {label for name in names for label in operands[name].varies}
+        return [extent(group, sizes) if varies & set(group) else 1 for group in layout.batch]
+
+    batch, x_batch, w_batch = batch_of("a", "b"), batch_of(layout.x), batch_of(layout.w)
+    dims = Dims(*(extent(group, sizes) for group in (layout.rows, layout.columns, layout.depth)))
+    counts = Counts(*map(math.prod, (x_batch, w_batch, batch)))
+    m, n, k = pad(dims, counts, layout, arithmetic, fusion.d_dtype, blocks=blocks)
+
+    def buffer(
+        batch: list[Size], matrix: tuple[Size, Size], dtype: np.dtype | None
+    ) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct((*batch, *matrix), dtype)
+
+    dtypes = dict(zip("ab", arithmetic.dtypes, strict=True))
+    inputs = {
+        "x": buffer(x_batch, (k, m) if layout.x_transposed else (m, k), dtypes[layout.x]),
+        "w": buffer(w_batch, (n, k) if layout.w_transposed else (k, n), dtypes[layout.w]),
+    }
+    results = {"d": buffer(batch, (m, n), fusion.d_dtype)}
+    scalar = (1, 1), arithmetic.accumulator
+    formats = {
+        "c": ((m, n), fusion.c_dtype),
+        "aux": ((m, n), fusion.d_dtype),
+        "bias": ((1, n), fusion.bias_dtype),
+        "x_scale": (scale_shape(x_mode, m, k), F32),
+        "w_scale": (scale_shape(w_mode, n, k), F32),
+        "d_scale": scalar,
+        "alpha": scalar,
+        "beta": scalar,
+    }
+    for name, sources in fusion.sources.items():
+        inputs[name] = buffer(batch_of(*sources), *formats[name])
+    if fusion.complete and problem.amax_axes is not None:
+        results["amax"] = buffer(batch_of(), (1, 1), F32)
+    if fusion.complete and problem.aux:
+        results["aux"] = results["d"]
+
+    int8 = arithmetic.compute == "32I"
+    stridable = [] if int8 or x_mode != "scalar" else list(range(len(batch)))
+    if device.has_fault(SHARED_BATCH):
+        matrices = [inputs[name].shape for name in ("x", "w", "c", "aux") if name in inputs]
+        stridable = [i for i in stridable if all(shape[i] == batch[i] for shape in matrices)]
+    return Call(
+        operands=inputs,
+        results=results,
+        x_transposed=layout.x_transposed,
+        w_transposed=layout.w_transposed,
+        compute=arithmetic.compute,
+        fast_accumulation=arithmetic.fast_accumulation
+        and _may_accumulate_fast(operands, blocks, m * n),
+        epilogue=_name_epilogue(problem, fusion),
+        x_scale_mode=x_mode,
+        w_scale_mode=w_mode,
+        scalars=np.array([fusion.alpha, fusion.beta], arithmetic.accumulator),
+        in_place=inputs.get("c") == results["d"] and _may_overwrite(operands["c"], inputs["c"]),
+        strided_axis=_longest_axis(batch, stridable),
+        max_rows=_MAX_INT8_ROWS if int8 else _MAX_ROWS,
+        tuning=problem.tuning or Tuning(),
+        may_time=may_time(problem.tuning),
+    )
+
+
+def _epilogue_fault(call: Call, device: Device) -> str | None:
+    """What cuBLAS 13.1's older kernels, which serve these calls, would get wrong."""
+    d = call.results["d"]
+    matrices = call.operands["x"], call.operands["w"], d
+    misaligned = any(x.shape[-1] * x.dtype.itemsize % ALIGNMENT != 0 for x in matrices)
+    # The guard for this splits K, which those kernels cannot always do.
+    unsplittable = misaligned or call.compute == "16F"
+    if "relu" in call.epilogue and unsplittable and device.has_fault(RELU_NAN):
+        return "the kernels for this product lose NaN in ReLU"
+    rounds = misaligned and d.dtype in SIXTEEN_BIT and device.has_fault(MISALIGNED_ROUNDING)
+    if rounds and call.epilogue != "default":
+        return f"the kernels for misaligned rows round to {d.dtype} before the epilogue"
+    return None
+
+
+def _may_accumulate_fast(operands: Operands, block_scales: bool, result_size: Size) -> bool:
+    """It does not depend on what is fused, so that a value is the same under `grad`."""
+    row_scales = any(scale.varies for scale in select(operands, "a_scale", "b_scale").values())
+    if row_scales and "bias" in operands and not block_scales:
+        return isinstance(result_size, int) and result_size >= _FILLS_THE_GPU
+    return not block_scales
+
+
+def _name_epilogue(problem: Problem, fusion: Fusion) -> str:
+    if "aux" in fusion.sources:
+        return "dgelu"
+    parts = [problem.activation, problem.aux and "aux", "bias" in fusion.sources and "bias"]
+    return "_".join(part for part in parts if part and fusion.complete) or "default"
+
+
+def _may_overwrite(c: Labelled, buffer: jax.ShapeDtypeStruct) -> bool:
+    # Overwriting the caller's own array would make XLA copy it first.
+    made_anew = (c.array.size, c.array.dtype) != (math.prod(buffer.shape), buffer.dtype)
+    # In place, some algorithms round the product to the result's type before they add c.
+    return made_anew and buffer.dtype.itemsize >= F32.itemsize
+
+
+def _longest_axis(batch: list[Size], axes: list[int]) -> int:
+    lengths = [size if isinstance(size, int) else math.inf for size in batch]
+    return max(axes, key=lengths.__getitem__, default=-1)
+
+
+def _check_limits(call: Call) -> None:
+    """The handler checks these again, since symbolic sizes are known only there."""
+
+    def exceeds(size: Size, limit: int) -> bool:
+        return isinstance(size, int) and size > limit
+
+    d = call.results["d"]
+    for matrix in (call.operands["x"], call.operands["w"], call.operands.get("c", d), d):
+        if exceeds(matrix.shape[-1] * matrix.dtype.itemsize, _INT32_MAX):
+            raise NoKernel(f"a row of {matrix.shape[-1]} {matrix.dtype} exceeds the limit of 2 GiB")
+    for size in (*d.shape, *call.operands["w"].shape[-2:]):
+        if exceeds(size, _INT32_MAX):
+            raise NoKernel(f"an axis of length {size} exceeds the limit of 2**31 - 1")
+    splittable = "x_scale" not in call.operands and "amax" not in call.results
+    if not splittable and exceeds(d.shape[-2], call.max_rows):
+        raise NoKernel(f"{d.shape[-2]} rows exceed the limit of 2**30 with FP8 scales or amax")
+
+
+def _workspace_bytes(call: Call, device: Device) -> int | None:
+    """The most that an algorithm which may be chosen needs, or `None` if there is no algorithm."""
+    tuning = call.tuning
+    sizes = [size for buffer in call.operands.values() for size in buffer.shape]
+    if device.ask is None or not all(isinstance(size, int) for size in sizes):
+        return call.workspace_limit
+    needs = device.workspaces(call)
+    if not needs:
+        return None
+    if tuning.algorithm is None:
+        return max(needs) if tuning.autotune else needs[0]
+    if tuning.algorithm >= len(needs):
+        raise ValueError(
+            f"tuning.algorithm is {tuning.algorithm}, but {device} has {len(needs)} candidates for "
+            f"this product. Pass an index from 0 to {len(needs) - 1}, or None."
+        )
+    return needs[tuning.algorithm]

@@ -1,0 +1,161 @@
+"""The GPU and library that a product is planned for, and the loading of the extension."""
+
+import contextlib
+import dataclasses
+import functools
+import importlib.util
+import re
+import warnings
+from collections.abc import Callable
+from types import ModuleType
+
+import jax
+from jax.extend.backend import backends
+
+from jax_ltgemm._backends import known_faults
+from jax_ltgemm._backends.cublaslt.call import Call
+from jax_ltgemm._backends.known_faults import Fault, Version, dotted
+
+# Earlier versions give a wrong bias when M or N is 1.
+OLDEST_CUBLAS = (12, 8, 4)
+
+
+@dataclasses.dataclass(frozen=True)
+class Device:
+    """A model of GPU, and the libraries that run on it.
+
+    Attributes:
+        ask: Gives the workspace in bytes of each algorithm that cuBLASLt has for a call. `None`
+            where there is no library to ask.
+        check_compiler: Says why NVRTC cannot compile for this GPU, or returns an empty string.
+        others: The host's other models of GPU. Lowering is not told which GPU a program is for, so
+            the methods below answer for all of them.
+    """
+
+    name: str
+    capability: Version
+    cublas: Version
+    ask: Callable[[Call], list[int]] | None = None
+    check_compiler: Callable[[], str] = str
+    others: tuple["Device", ...] = ()
+
+    def __str__(self) -> str:
+        return f"{' and '.join(m.name for m in self.models)} with cuBLAS {dotted(self.cublas)}"
+
+    @property
+    def models(self) -> tuple["Device", ...]:
+        """Each model on its own."""
+        return dataclasses.replace(self, others=()), *self.others
+
+    @property
+    def has_fp8(self) -> bool:
+        return all(model.capability >= (8, 9) for model in self.models)
+
+    @property
+    def has_row_and_block_scales(self) -> bool:
+        return self.cublas >= (12, 9, 1) and all(m.capability == (9, 0) for m in self.models)
+
+    def has_fault(self, fault: Fault) -> bool:
+        return any(fault.affects(model.capability, self.cublas) for model in self.models)
+
+    def workspaces(self, call: Call) -> list[int]:
+        """For each index that is an algorithm on every model, the most workspace that it needs."""
+        answers = [model.ask(call) for model in self.models if model.ask]
+        return [max(needs) for needs in zip(*answers, strict=False)]
+
+    def why_no_kernels(self) -> str:
+        """Why kernels of our own cannot be compiled, or an empty string."""
+        return next(filter(None, (model.check_compiler() for model in self.models)), "")
+
+
+ASSUMED_H100 = Device("an assumed H100", capability=(9, 0), cublas=(13, 1, 0))
+
+
+def current_device() -> Device:
+    """This process's NVIDIA GPUs or, when lowering for one without having one, an H100."""
+    first_of_model: dict[str, jax.Device] = {}
+    for gpu in gpus():
+        first_of_model.setdefault(gpu.device_kind, gpu)
+    return _open_all(*first_of_model.values()) if first_of_model else ASSUMED_H100
+
+
+@functools.cache
+def _open_all(*unlike_gpus: jax.Device) -> Device:
+    first, *others = map(_open, unlike_gpus)
+    device = dataclasses.replace(first, others=tuple(others))
+    capabilities = [model.capability for model in device.models]
+    if warning := known_faults.warning_for(capabilities, device.cublas):
+        warnings.warn(f"{device} {warning}", RuntimeWarning, stacklevel=1)
+    return device
+
+
+def gpus() -> list[jax.Device]:
+    return jax.local_devices(backend="cuda") if "cuda" in backends() else []
+
+
+def open_extension(gpu: jax.Device) -> ModuleType:
+    """The extension, with the libraries that JAX uses for this GPU."""
+    _open(gpu)
+    return importlib.import_module("jax_ltgemm._extension")
+
+
+def register_early() -> None:
+    """Lets a deserialised export run in a process that lowers nothing. It starts no backend."""
+    for major in (12, 13):
+        if importlib.util.find_spec(f"jax_cuda{major}_plugin"):
+            # A missing extension is reported by `_open`, if a GPU turns up.
+            with contextlib.suppress(ImportError):
+                _register(importlib.import_module("jax_ltgemm._extension"), major)
+
+
+def let_the_cpu_compile() -> None:
+    """XLA then partitions a program with our calls for host devices, though it cannot run it."""
+    _register_targets(importlib.import_module("jax_ltgemm._extension"), "cpu")
+
+
+def _register(extension: ModuleType, cuda_major: int) -> None:
+    extension.select_cuda(cuda_major)
+    extension.set_known_faults(known_faults.rows_for_extension())
+    _register_targets(extension, "CUDA")
+
+
+def _register_targets(extension: ModuleType, platform: str) -> None:
+    for target, handler in extension.handlers().items():
+        jax.ffi.register_ffi_target(target, handler, platform)
+
+
+@functools.cache
+def _open(gpu: jax.Device) -> Device:
+    try:
+        extension = importlib.import_module("jax_ltgemm._extension")
+    except ImportError as error:
+        raise RuntimeError(
+            f"jax_ltgemm found {gpu.device_kind} but cannot import its compiled extension: "
+            f"{error}. Reinstall the package; to work inside a checkout, use `pip install -e .`."
+        ) from error
+
+    # Both major versions can be loaded, as beside PyTorch. JAX's plugin says which is its own.
+    (cuda_version,) = re.findall(r"cuda (\d+)", gpu.client.platform_version)
+    major = int(cuda_version) // 1000
+    remedy = f"Install jax_ltgemm with its cuda{major} extra."
+    _register(extension, major)
+    try:
+        version = extension.cublas_version()
+    except RuntimeError as error:
+        raise RuntimeError(f"jax_ltgemm cannot load cuBLASLt: {error}. {remedy}") from error
+    cublas = (version // 10000, version // 100 % 100, version % 100)
+    if cublas < OLDEST_CUBLAS:
+        raise RuntimeError(
+            f"jax_ltgemm needs cuBLAS {dotted(OLDEST_CUBLAS)} or later, but JAX uses "
+            f"{dotted(cublas)}. {remedy}"
+        )
+
+    capability = tuple(map(int, gpu.compute_capability.split(".")))
+    ask = functools.partial(_ask, extension, gpu.local_hardware_id)
+    check_compiler = functools.partial(extension.check_compiler, "sm_{}{}".format(*capability))
+    return Device(gpu.device_kind, capability, cublas, ask, functools.cache(check_compiler))
+
+
+def _ask(extension: ModuleType, ordinal: int, call: Call) -> list[int]:
+    candidates = extension.candidates(ordinal, call.arrays({}), call.attributes())
+    return [candidate.workspace_bytes for candidate in candidates]

@@ -1,0 +1,1 @@
+"""The values, checks and plain-JAX definition that everything else shares."""

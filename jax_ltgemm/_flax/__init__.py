@@ -1,0 +1,1 @@
+"""What the linen and NNX modules are built from."""

@@ -1,0 +1,142 @@
+"""What the linen and NNX layers share: their product, and which of them can be taken over."""
+
+import functools
+import math
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.sharding import NamedSharding, PartitionSpec
+from jax.typing import DTypeLike
+
+from jax_ltgemm._api.dot_general import contract
+from jax_ltgemm._api.linear import linear
+from jax_ltgemm._fp8.recipe import Recipe
+from jax_ltgemm._quantize.quantized import Quantized, check_recipe, quantize_weight
+
+Where = Callable[[tuple[Any, ...], Any], bool]
+
+
+def as_tuple(sizes: Any) -> tuple[int, ...]:
+    return tuple(sizes) if jnp.iterable(sizes) else (sizes,)
+
+
+def input_axes(axis: int | Sequence[int], rank: int) -> tuple[int, ...]:
+    """The axes of the input that meet the kernel's, which Flax takes in ascending order."""
+    axes = as_tuple(axis)
+    if not all(-rank <= each < rank for each in axes):
+        raise ValueError(f"The layer contracts axis {axis}, but its input has {rank} axes.")
+    return tuple(sorted(each % rank for each in axes))
+
+
+def project(
+    inputs: jax.Array,
+    kernel: jax.Array | Quantized,
+    bias: jax.Array | None,
+    *,
+    promote: Callable[..., Any],
+    features: tuple[int, ...],
+    axis: int | Sequence[int] = -1,
+    batch_rank: int = 0,
+    product_dtype: DTypeLike | None = None,
+    **options: Any,
+) -> jax.Array:
+    """`inputs` times `kernel[*batch, *axis, *features]` plus `bias[*batch, *features]`.
+
+    `promote` is the layer's own conversion of the three. It never sees a `Quantized` kernel.
+    """
+    frozen = kernel if isinstance(kernel, Quantized) else None
+    inputs, kernel, bias = promote(inputs, None if frozen else kernel, bias)
+    axes = input_axes(axis, inputs.ndim)
+    if product_dtype is None:
+        product_dtype = jnp.result_type(inputs, inputs if frozen else kernel)
+    # Flax adds the bias afterwards, so there it can widen the result.
+    dtype = jnp.result_type(product_dtype, product_dtype if bias is None else bias)
+    if frozen and len(frozen.shape) == batch_rank + 2:
+        rows = jnp.moveaxis(inputs, axes, range(-len(axes), 0))
+        rows = lax.collapse(rows, inputs.ndim - len(axes))
+        return _project_frozen(rows, frozen, bias, features, out_dtype=dtype, **options)
+
+    if frozen:
+        warnings.warn(
+            f"A Quantized kernel of shape {frozen.shape} is widened on each call, because its "
+            "tiles lie along other axes than the layer's. Make it a matrix before quantising.",
+            stacklevel=1,
+        )
+    kernel = frozen.dequantize(inputs.dtype) if frozen else jnp.asarray(kernel)
+    batch = tuple(range(batch_rank))
+    kernel_axes = tuple(range(batch_rank, batch_rank + len(axes)))
+    if bias is not None and batch:
+        bias = jnp.expand_dims(bias, tuple(range(batch_rank, inputs.ndim - len(axes))))
+    dimensions = (axes, kernel_axes), (batch, batch)
+    return contract(inputs, kernel, dimensions, bias=bias, out_dtype=dtype, **options)
+
+
+def _project_frozen(
+    rows: jax.Array,
+    kernel: Quantized,
+    bias: jax.Array | None,
+    features: tuple[int, ...],
+    out_sharding: NamedSharding | PartitionSpec | None = None,
+    **options: Any,
+) -> jax.Array:
+    """For `rows[*batch, ..., K]` and `kernel[*batch, K, N]`, whose N flattens the features."""
+    if kernel.shape[-1] != math.prod(features):
+        raise ValueError(f"The kernel has shape {kernel.shape}, but the features are {features}.")
+    batch_rank, flat = len(kernel.shape) - 2, out_sharding
+    if isinstance(flat, NamedSharding):
+        flat = flat.update(spec=PartitionSpec(*flat.spec[batch_rank : rows.ndim]))
+    elif isinstance(flat, PartitionSpec):
+        flat = PartitionSpec(*flat[batch_rank : rows.ndim])
+    layer: Callable[..., jax.Array] = functools.partial(linear, out_sharding=flat, **options)
+    for _ in range(batch_rank):
+        layer = jax.vmap(layer)
+    out = layer(rows, kernel, None if bias is None else lax.collapse(bias, batch_rank))
+    return out.reshape(*out.shape[:-1], *features, out_sharding=out_sharding)
+
+
+def quantize_kernel(
+    kernel: jax.Array | Quantized, fan_in_rank: int, feature_rank: int, recipe: Recipe
+) -> Quantized:
+    """`kernel[..., *fan_in, *features]` as the matrices `[..., K, N]` that `project` reads."""
+    if isinstance(kernel, Quantized):
+        check_recipe("A kernel that is already quantised", kernel, recipe)
+        return kernel
+    stack_rank = jnp.ndim(kernel) - fan_in_rank - feature_rank
+    matrices = lax.collapse(jnp.asarray(kernel), stack_rank + fan_in_rank)
+    return quantize_weight(lax.collapse(matrices, stack_rank, stack_rank + fan_in_rank), recipe)
+
+
+def own_product(get: Callable[[str], Any]) -> str | None:
+    """The argument with which a layer replaces `lax.dot_general`, if `get` finds one."""
+    given = (name for name in ("dot_general", "dot_general_cls") if get(name) is not None)
+    return next((name for name in given if get(name) is not lax.dot_general), None)
+
+
+def refuse_own_product(get: Callable[[str], Any]) -> None:
+    if name := own_product(get):
+        raise ValueError(
+            f"{name} is {get(name)!r}, but this layer makes its product with jax_ltgemm. Leave "
+            f"{name} out, or use Flax's own layer."
+        )
+
+
+def check_where(where: object) -> None:
+    if where is not None and not callable(where):
+        raise TypeError(f"where is {where!r}. Pass a function of (path, module), or None.")
+
+
+def picks(where: Where | None, path: tuple[Any, ...], layer: Any) -> bool:
+    """Whether to take the layer over. Warns of one that is wanted but has its own product."""
+    if where is not None and not where(path, layer):
+        return False
+    if name := own_product(lambda name: getattr(layer, name, None)):
+        warnings.warn(
+            f"jax_ltgemm skips the {type(layer).__name__} at {path}, which has its own {name}. "
+            f"Remove that, or leave the layer out with `where`.",
+            stacklevel=3,
+        )
+    return name is None

@@ -1,0 +1,1 @@
+"""The JAX primitive behind every product."""

@@ -1,0 +1,144 @@
+"""The JAX primitive, and where each of its rules is."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+from jax import lax
+from jax.ad_checkpoint import Saveable
+from jax.extend.core import JaxprEqn, Primitive, Var
+from jax.interpreters import ad, batching, mlir, partial_eval, xla
+from jax.sharding import NamedSharding
+
+from jax_ltgemm._core.axes import Labelled, Sizes, check_lengths, fresh_labels, measure
+from jax_ltgemm._core.problem import Operands, Problem
+from jax_ltgemm._gemm import derivatives
+from jax_ltgemm._gemm import lowering as _lowering
+from jax_ltgemm._sharding import meshes
+from jax_ltgemm._sharding.partition import spec_of
+
+gemm_p = Primitive("ltgemm")
+gemm_p.multiple_results = True
+
+
+def bind_labelled(
+    primitive: Primitive, problem: Problem, operands: Operands, **params: Any
+) -> Sequence[jax.Array]:
+    """The problem's results, as `problem.results` lists them."""
+    arrays = meshes.vary_alike([operand.array for operand in operands.values()])
+    return primitive.bind(*arrays, problem=problem.with_operands(operands), **params)
+
+
+bind = functools.partial(bind_labelled, gemm_p)
+
+
+def result_types(avals: Sequence[Any], problem: Problem, known: Sizes) -> list[Any]:
+    """`known` overrules the operands on the lengths of some labels."""
+    check_lengths(*(aval.shape for aval in avals))
+    pairs = zip(problem.operand_axes, avals, strict=True)
+    sizes = {**measure((axes, aval.shape) for (_, axes), aval in pairs), **known}
+    like = max(avals, key=lambda aval: not aval.sharding.mesh.empty)
+    mesh = meshes.explicit_mesh(avals) or like.sharding.mesh
+    return [
+        like.update(
+            shape=[sizes[label] for label in axes],
+            dtype=dtype,
+            weak_type=False,
+            sharding=NamedSharding(mesh, spec_of(axes, dict(problem.out_cuts))),
+        )
+        for axes, dtype in problem.results.values()
+    ]
+
+
+def batch(
+    bind: Callable[..., Sequence[jax.Array]],
+    arrays: Sequence[jax.Array],
+    dims: Sequence[int | None],
+    *,
+    problem: Problem,
+    **params: Any,
+) -> tuple[Sequence[jax.Array], list[int]]:
+    """Gives the mapped axis a label. No data moves."""
+    label = next(fresh_labels("".join(axes for _, axes in problem.operand_axes)))
+    operands = {
+        name: Labelled(array, axes if dim is None else axes[:dim] + label + axes[dim:])
+        for (name, axes), array, dim in zip(problem.operand_axes, arrays, dims, strict=True)
+    }
+    mapped = next(operand for operand in operands.values() if label in operand.axes)
+    cut = meshes.cuts_of(mapped.axes, jax.typeof(mapped.array))[label]
+    problem = dataclasses.replace(
+        meshes.cut_result(problem, {label: cut, **dict(problem.out_cuts)}),
+        out_axes=label + problem.out_axes,
+        amax_axes=None if problem.amax_axes is None else label + problem.amax_axes,
+    )
+    results = bind(problem, operands, **params)
+    return results, [0] * len(results)
+
+
+def _gemm_dce(used: list[bool], *rest: Any) -> tuple[list[bool], JaxprEqn | None]:
+    """Drops an amax or an aux that nobody reads."""
+    eqn = rest[-1]  # JAX 0.12 passes one more argument before it.
+    if not any(used):
+        return [False] * len(eqn.invars), None
+    problem = eqn.params["problem"]
+    outvars = dict(zip(problem.results, eqn.outvars, strict=True))
+    wanted = dict(zip(problem.results, used, strict=True))
+    problem = dataclasses.replace(
+        problem,
+        amax_axes=problem.amax_axes if wanted.get("amax") else None,
+        aux=wanted.get("aux", False),
+    )
+    kept = [outvars[name] for name in problem.results]
+    return [True] * len(eqn.invars), eqn.replace(outvars=kept, params={"problem": problem})
+
+
+def _gemm_checkpoint(
+    policy: Any, unknown: Sequence[bool], available: Sequence[bool], eqn: JaxprEqn
+) -> tuple[JaxprEqn | None, JaxprEqn | None, list[bool], list[bool], list[Var]]:
+    """Splits the equation for `jax.checkpoint`, whose policies know only `dot_general`.
+
+    Returns its parts for the forward and the backward pass, which results are unknown in the first
+    and available in the second, and the operands that the first must save for the second.
+    """
+    count = len(eqn.outvars)
+    if not any(unknown) and _saves_a_dot(policy, eqn):
+        return eqn, None, [False] * count, [False] * count, []
+    pairs = zip(eqn.invars, available, strict=True)
+    saved = [var for var, there in pairs if isinstance(var, Var) and not there]
+    return None if any(unknown) else eqn, eqn, [any(unknown)] * count, [True] * count, saved
+
+
+def _saves_a_dot(policy: Any, eqn: JaxprEqn) -> bool:
+    problem = eqn.params["problem"]
+    operands = problem.label([var.aval for var in eqn.invars])
+    a, b = operands["a"], operands["b"]
+
+    def axes(in_result: bool) -> tuple[tuple[int, ...], ...]:
+        shared = [x for x in a.labels if x in b.labels and (x in problem.out_axes) == in_result]
+        return tuple(tuple(map(operand.axes.index, shared)) for operand in (a, b))
+
+    verdict = policy(
+        lax.dot_general_p,
+        a.array,
+        b.array,
+        dimension_numbers=(axes(False), axes(True)),
+        precision=None,
+        preferred_element_type=problem.out_dtype,
+        out_sharding=None,
+    )
+    return verdict is True or verdict is Saveable
+
+
+gemm_p.def_impl(functools.partial(xla.apply_primitive, gemm_p))
+gemm_p.def_abstract_eval(lambda *avals, problem: result_types(avals, problem, {}))
+batching.primitive_batchers[gemm_p] = functools.partial(batch, bind)
+ad.primitive_jvps[gemm_p] = functools.partial(derivatives.jvp, bind)
+ad.primitive_transposes[gemm_p] = functools.partial(
+    derivatives.transpose, functools.partial(derivatives.gradients, bind)
+)
+partial_eval.dce_rules[gemm_p] = _gemm_dce
+partial_eval.partial_eval_jaxpr_custom_rules[gemm_p] = _gemm_checkpoint
+mlir.register_lowering(gemm_p, _lowering.lower_elsewhere)
+mlir.register_lowering(gemm_p, _lowering.lower_for_cuda, platform="cuda")

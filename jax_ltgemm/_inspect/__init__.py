@@ -1,0 +1,1 @@
+"""Shows what products become, and how long they take."""

@@ -1,0 +1,112 @@
+"""`explain`: lowers a function for CUDA, and reads what lowering recorded."""
+
+import dataclasses
+import re
+import uuid
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import jax
+import numpy as np
+
+from jax_ltgemm._backends import devices
+from jax_ltgemm._backends import record as _records
+from jax_ltgemm._backends.record import Record
+from jax_ltgemm._inspect.table import Table, tabulate
+
+_ARRAYS = jax.Array, np.ndarray, jax.ShapeDtypeStruct
+# The attribute that names the function which an operation runs.
+_CALLEES = {"func.call": "callee", "stablehlo.composite": "decomposition"}
+
+
+def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Table[Record]:
+    """How each product of this library in `fn(*args, **kwargs)` would run under `jax.jit`.
+
+    Gradients are included and dead code is not. The body of a loop is listed once. On a mesh, the
+    sizes of a product in cuBLASLt are those of one device. Nothing is run. Without a GPU, it
+    describes an H100.
+
+    Args:
+        fn: Any function that can be jitted, or that is.
+        args, kwargs: Its arguments. Arrays, which a `jax.ShapeDtypeStruct` can stand for, are
+            traced. Other values are static.
+
+    Returns:
+        A tuple of records that prints as a table. They are in the program's order, but those that
+        are cut over an automatic mesh come last.
+    """
+    if not callable(fn):
+        raise TypeError(f"fn is of type {type(fn).__name__}. Pass a function, then its arguments.")
+    leaves, structure = jax.tree.flatten((args, kwargs))
+    arrays = {i: leaf for i, leaf in enumerate(leaves) if isinstance(leaf, _ARRAYS)}
+
+    # A new function, so that JAX lowers it anew and never runs what it lowers here.
+    def explained(arrays: Mapping[int, jax.Array]) -> list[jax.Array]:
+        traced = (arrays.get(i, leaf) for i, leaf in enumerate(leaves))
+        args, kwargs = jax.tree.unflatten(structure, traced)
+        outputs = fn(*args, **kwargs), args, kwargs  # NNX updates its arguments in place.
+        return [x for x in jax.tree.leaves(outputs) if isinstance(x, jax.Array)]
+
+    # And a new name: on a hit in the persistent cache, the partitioner would not call back.
+    explained.__name__ += f"_{uuid.uuid4().hex}"
+    device = devices.current_device()
+    records = _lower_and_read(jax.jit(explained).trace(arrays))
+    title = f"{len(records)} product{'' if len(records) == 1 else 's'} on {device}"
+    return tabulate(title + ("" if device.ask else " (JAX has no GPU here)"), records, _cells)
+
+
+def _lower_and_read(traced: jax.stages.Traced) -> list[Record]:
+    reported: list[Record] = []
+
+    def report(record: Record, results: list[jax.Array]) -> list[jax.Array]:
+        reported.append(record)
+        return _records.attach(record, results)
+
+    token = _records.reporter.set(report)
+    try:
+        lowered = traced.lower(lowering_platforms=("cuda",))
+    finally:
+        _records.reporter.reset(token)
+
+    # JAX lowers like products once, so only the program tells how many there are.
+    module: Any = lowered.compiler_ir()
+    functions = {op.name.value: op for op in module.body if op.operation.name == "func.func"}
+    operations = list(_walk(functions["main"], functions, ""))
+    records = [
+        dataclasses.replace(_records.read(attributes[_records.ATTRIBUTE]), scope=_shorten(scope))
+        for attributes, scope in operations
+        if _records.ATTRIBUTE in attributes
+    ]
+    # On an automatic mesh, products are planned when XLA's partitioner calls back.
+    reported.clear()
+    if any("ltgemm_operation" in attributes for attributes, _ in operations):
+        devices.let_the_cpu_compile()
+        lowered.compile()
+    return records + reported
+
+
+def _walk(parent: Any, functions: Mapping[str, Any], outer: str) -> Iterator[tuple[Any, str]]:
+    """The frontend attributes and the scope of each operation that has any, through calls."""
+    for op in (op for region in parent.regions for block in region for op in block):
+        name = re.match(r'loc\((?:callsite\()?"([^"]*)"\(', str(op.location))
+        scope = f"{outer}/{name[1]}" if name else outer
+        if "mhlo.frontend_attributes" in op.attributes:
+            attributes = op.attributes["mhlo.frontend_attributes"]
+            yield {each.name: each.attr.value for each in attributes}, scope
+        kind = op.operation.name
+        inner = functions[op.attributes[_CALLEES[kind]].value] if kind in _CALLEES else op
+        starts_afresh = kind in (*_CALLEES, "sdy.manual_computation")
+        yield from _walk(inner, functions, scope if starts_afresh else outer)
+
+
+def _shorten(scope: str) -> str:
+    """Without our own names, which begin at `_run._bind`. JAX 0.10 shows only its scope."""
+    scope = re.sub(r"(?:jit\(_bind\)|\bltgemm\b)(\)*).*", r"\1", scope)
+    return re.sub(r"^/jit\(explained_\w+\)", "", scope).strip("/")
+
+
+def _cells(record: Record) -> dict[str, object]:
+    cells = dataclasses.asdict(record)
+    cells["dtypes"] = "{} x {} -> {}".format(*record.dtypes).replace("float8_", "")
+    cells["reason"] = cells.pop("reason")  # Last, as it is the longest.
+    return {name: " ".join(x) if isinstance(x, tuple) else x for name, x in cells.items()}

@@ -1,0 +1,1 @@
+"""Converts arrays to 8 bits."""

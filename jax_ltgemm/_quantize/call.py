@@ -1,0 +1,110 @@
+"""The FFI call of `cuda/quantize.cu`. For each of `gating.outputs`, numbered i, its buffers are
+
+    input, gate, up                         [count, m, n]
+    straight_i, transposed_i                [count, m, n or more] and [count, n, m or more]
+    straight_scale_i, transposed_scale_i    [count, _, _], in float32
+
+The kernel `cast` writes either copy or both. It is given the scales of tiles that span an axis, in
+the input's orientation. It writes the others, with those of 1 x 128 blocks as cuBLASLt wants them:
+one row for each block. The kernel `measure` writes the maxima of such tiles there.
+"""
+
+from collections.abc import Collection, Mapping, Sequence
+
+import jax
+
+from jax_ltgemm._backends.cublaslt.call import QUANTIZE_TARGET, Buffers
+from jax_ltgemm._core.axes import BLOCK, Size, ceil_div
+from jax_ltgemm._core.dtypes import F32
+from jax_ltgemm._quantize.gating import count_outputs
+from jax_ltgemm._quantize.reference import TILES, Block, Copy
+
+_INPUTS = ("input", "gate", "up")
+# The part of a spanning tile that one block of threads sees.
+_PARTS = {(-1, -1): (BLOCK, BLOCK), (1, -1): (1, BLOCK), (-1, 1): (BLOCK, 1)}
+
+
+def cast(
+    activation: str | None,
+    inputs: Sequence[jax.Array],
+    copies: Sequence[Copy],
+    scales: Sequence[Mapping[Copy, jax.Array]],
+) -> list[tuple[jax.Array, jax.Array]]:
+    """The data and the scale of each output's copies, given its `scales` that span an axis."""
+    count, m, n = shape = inputs[0].shape
+    named = {"transposed" if copy.transposed else "straight": copy for copy in copies}
+    operands, results = dict(zip(_INPUTS, inputs, strict=False)), {}
+    places = []
+    for i, given in enumerate(scales):
+        for name, copy in named.items():
+            data, scale = f"{name}_{i}", f"{name}_scale_{i}"
+            lines = n if copy.transposed else m
+            results[data] = jax.ShapeDtypeStruct((count, lines, copy.length(shape)), copy.dtype)
+            if copy in given:
+                operands[scale] = given[copy]
+            else:
+                results[scale] = _scale_buffer(shape, copy.block, copy.transposed)
+            places.append(
+                (data, scale, _is_swapped(copy.block, copy.transposed) != copy.transposed)
+            )
+    tiles = {name: TILES[copy.block] for name, copy in named.items()}
+    found = operands | launch("cast", activation, tiles, operands, results)
+    return [
+        (found[data], found[scale].mT if flip else found[scale]) for data, scale, flip in places
+    ]
+
+
+def measure(
+    activation: str | None, inputs: Sequence[jax.Array], blocks: Collection[Block]
+) -> list[dict[Block, jax.Array]]:
+    """`tiles.maxima` of each output, from one pass, for one or two blocks that span an axis."""
+    named = dict(zip(("straight", "transposed"), sorted(blocks), strict=False))
+    parts = {name: _PARTS[block] for name, block in named.items()}
+    outputs = range(count_outputs(inputs))
+    results = {
+        f"{name}_scale_{i}": _scale_buffer(inputs[0].shape, part, False)
+        for i in outputs
+        for name, part in parts.items()
+    }
+    tiles = {name: TILES[part] for name, part in parts.items()}
+    found = launch("measure", activation, tiles, dict(zip(_INPUTS, inputs, strict=False)), results)
+
+    def finish(name: str, i: int) -> jax.Array:
+        stored = found[f"{name}_scale_{i}"]
+        spanned = [axis for axis, size in zip((1, 2), named[name], strict=True) if size == -1]
+        return (stored.mT if _is_swapped(parts[name], False) else stored).max(
+            spanned, keepdims=True
+        )
+
+    return [{block: finish(name, i) for name, block in named.items()} for i in outputs]
+
+
+def launch(
+    kernel: str,
+    activation: str | None,
+    tiles: Mapping[str, str],
+    operands: Mapping[str, jax.Array],
+    results: Buffers,
+) -> dict[str, jax.Array]:
+    """Emits the call."""
+    with jax.named_scope(f"ltgemm_quantize_{kernel}"):
+        arrays = jax.ffi.ffi_call(QUANTIZE_TARGET, list(results.values()))(
+            *operands.values(),
+            buffers=" ".join([*operands, *results]),
+            kernel=kernel,
+            activation=activation or "none",
+            straight_tile=tiles.get("straight", "absent"),
+            transposed_tile=tiles.get("transposed", "absent"),
+        )
+    return dict(zip(results, arrays, strict=True))
+
+
+def _is_swapped(block: Block, transposed: bool) -> bool:
+    """Whether the kernel keeps these scales in the orientation that the input does not have."""
+    return block == (1, BLOCK) or (block == (BLOCK, BLOCK) and transposed)
+
+
+def _scale_buffer(shape: tuple[Size, ...], block: Block, transposed: bool) -> jax.ShapeDtypeStruct:
+    matrix = list(map(ceil_div, shape[1:], block))
+    step = -1 if _is_swapped(block, transposed) else 1
+    return jax.ShapeDtypeStruct((shape[0], *matrix[::step]), F32)

@@ -1,0 +1,1 @@
+"""Runs an operation on the shards of a mesh."""

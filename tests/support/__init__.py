@@ -1,0 +1,1 @@
+"""Oracles, emulators and random problems. Nothing here is a test."""

@@ -1,0 +1,35 @@
+"""A stand-in for the quantiser's FFI call, which keeps to the layouts of `cuda/quantize.cu`."""
+
+import jax.numpy as jnp
+
+from jax_ltgemm._core.axes import pad_axis
+from jax_ltgemm._quantize import gating
+from jax_ltgemm._quantize import reference as tiles
+from tests.support.oracle import BF16, F16, F32
+
+_BLOCKS = {name: block for block, name in tiles.TILES.items()}
+
+
+def launch(kernel, activation, kinds, operands, results):
+    """Takes the place of `jax_ltgemm._quantize.call.launch`."""
+    inputs, found = [operands[name] for name in ("input", "gate", "up") if name in operands], {}
+    ((shape, dtype),) = {(x.shape, x.dtype) for x in inputs}
+    assert len(shape) == 3 and 0 not in shape and dtype in (BF16, F16, F32)
+    assert (activation is None) == (len(inputs) == 1)
+    for i, x in enumerate(gating.outputs(activation, inputs)):
+        for name, kind in kinds.items():
+            block, data_name, scale_name = _BLOCKS[kind], f"{name}_{i}", f"{name}_scale_{i}"
+            assert (scale_name in operands) == (-1 in block)
+            scale = tiles.maxima(x, block)
+            if kernel == "cast":
+                data = results[data_name]
+                copy = tiles.Copy(data.dtype, block, transposed=name == "transposed")
+                assert operands.get(scale_name, scale).shape == scale.shape
+                scale = operands.get(scale_name, tiles.scale_for(scale, copy.dtype))
+                found[data_name] = pad_axis(tiles.cast(x, scale, copy), 2, data.shape[2])
+            if scale_name in results:
+                swapped = kind == "row_blocks" or (kind, name) == ("squares", "transposed")
+                found[scale_name] = jnp.swapaxes(scale, 1, 2) if swapped else scale
+    for name, spec in results.items():
+        assert (found[name].shape, found[name].dtype) == (spec.shape, spec.dtype)
+    return found
