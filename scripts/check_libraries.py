@@ -5,10 +5,14 @@ It needs no GPU.
 """
 
 import ctypes
+import os
 import sys
 from pathlib import Path
 
 from jax_ltgemm import _extension
+
+# A kernel from the disk cache would prove nothing about this NVRTC.
+os.environ["JAX_LTGEMM_CACHE_DIR"] = ""
 
 directory, major = Path(sys.argv[1]).resolve(), int(sys.argv[2])
 # JAX's plugin loads them in this way. The extension then asks by name, and gets these copies.
