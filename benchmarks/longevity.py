@@ -16,10 +16,11 @@ import numpy as np
 
 import jax_ltgemm as lt
 from benchmarks.data import normal
-from jax_ltgemm._api.linear import describe_layer
+from jax_ltgemm._api.linear import Layer, layer_product
+from jax_ltgemm._api.options import check_options
 from jax_ltgemm._backends import devices
-from jax_ltgemm._backends.cublaslt import call as _call
-from jax_ltgemm._backends.cublaslt import execute as _cublaslt
+from jax_ltgemm._backends.cublaslt import CUBLASLT
+from jax_ltgemm._backends.cublaslt.call import TARGET
 
 _ROUNDS, _SHAPES = 10, 1000  # In each round.
 _RUNS = 18  # Enough for each call to be kept as a graph.
@@ -53,13 +54,11 @@ def _run_shapes(indices: range) -> None:
         for index in indices:
             m, n = 1 + index % 200, 8 * (1 + index // 200)
             a, b = (jnp.zeros(shape, jnp.bfloat16) for shape in ((m, 64), (64, n)))
-            problem, arrays, _ = describe_layer(a, b)
-            plan, _ = _cublaslt.prepare(problem, problem.label(arrays), devices.current_device())
+            product = layer_product(a, Layer(b), check_options())
+            plan = CUBLASLT.plan(product.problem, product.operands, devices.current_device())
             buffers = {**plan.call.operands, **plan.call.results}
             attributes = plan.call.attributes() | {"may_time": np.int64(index % 20 == 0)}
-            jax.ffi.ffi_call(_call.TARGET, list(buffers.values()), has_side_effect=True)(
-                **attributes
-            )
+            jax.ffi.ffi_call(TARGET, list(buffers.values()), has_side_effect=True)(**attributes)
 
     program = _without_xla_graphs(calls)
     for _ in range(_RUNS):

@@ -2,8 +2,8 @@
 
 from jax_ltgemm._api.dot_general import dot_general
 from jax_ltgemm._api.gemm import gemm
-from jax_ltgemm._api.linear import linear, mlp
-from jax_ltgemm._api.mlp import gated_mlp
+from jax_ltgemm._api.linear import linear
+from jax_ltgemm._api.mlp import gated_mlp, mlp
 from jax_ltgemm._backends import devices
 from jax_ltgemm._core.tuning import Tuning
 from jax_ltgemm._fp8.recipe import Recipe
@@ -11,6 +11,8 @@ from jax_ltgemm._inspect.explain import explain
 from jax_ltgemm._inspect.profile import profile
 from jax_ltgemm._quantize.quantized import Quantized, quantize
 from jax_ltgemm._tuning.files import load_tuning, save_tuning
+
+__version__ = "0.1.0"
 
 __all__ = [
     "Quantized",

@@ -1,6 +1,5 @@
 """`python -m jax_ltgemm`: shows what is installed, and checks a fused product against `jnp.dot`."""
 
-import importlib.metadata
 import statistics
 import sys
 import time
@@ -9,9 +8,10 @@ from pathlib import Path
 
 import jax
 import jax.numpy as jnp
+import jaxlib
 import numpy as np
 
-from jax_ltgemm import gemm, quantize
+from jax_ltgemm import __version__, gemm, quantize
 from jax_ltgemm._backends import devices
 
 _GPU_SHAPE = (8192, 3072, 768)
@@ -20,8 +20,7 @@ _NVIDIA_DRIVER = Path("/dev/nvidiactl")
 
 
 def main() -> None:
-    packages = ("jax_ltgemm", "jax", "jaxlib")
-    print(", ".join(f"{name} {importlib.metadata.version(name)}" for name in packages))
+    print(f"jax_ltgemm {__version__}, jax {jax.__version__}, jaxlib {jaxlib.__version__}")
     on_gpu = _report_device()
 
     m, n, k = _GPU_SHAPE if on_gpu else _OTHER_SHAPE

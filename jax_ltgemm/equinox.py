@@ -6,7 +6,8 @@ import jax
 import jax.numpy as jnp
 
 from jax_ltgemm._api.dot_general import contract
-from jax_ltgemm._core.checks import Activation
+from jax_ltgemm._api.options import check_options
+from jax_ltgemm._core.activations import ActivationLike
 from jax_ltgemm._fp8.recipe import Recipe, RecipeLike, parse_recipe
 
 try:
@@ -26,12 +27,12 @@ class Linear(eqx.nn.Linear):
     makes one matrix product of many.
 
     Args:
-        activation: `"relu"`, `"gelu"` or an elementwise function, as for `jax_ltgemm.gemm`. It is
-            static, so it cannot have parameters to train.
+        activation: Applied to the result, as for `jax_ltgemm.gemm`. It is static, so it cannot have
+            parameters to train.
         recipe: Runs the product in FP8, as for `jax_ltgemm.linear`. Each vector has its own scales.
     """
 
-    activation: Activation = eqx.field(static=True)
+    activation: ActivationLike = eqx.field(static=True)
     recipe: Recipe | None = eqx.field(static=True)
 
     def __init__(
@@ -42,7 +43,7 @@ class Linear(eqx.nn.Linear):
         dtype: Any = None,
         *,
         key: jax.Array,
-        activation: Activation = None,
+        activation: ActivationLike = None,
         recipe: RecipeLike = None,
     ) -> None:
         super().__init__(in_features, out_features, use_bias, dtype, key=key)
@@ -57,13 +58,8 @@ class Linear(eqx.nn.Linear):
                 "jax.vmap."
             )
         dtype = jnp.result_type(x, self.weight)
-        y = contract(
-            jnp.asarray(x, dtype).reshape(shape or (1,)),
-            self.weight,
-            (((0,), (1,)), ((), ())),
-            bias=self.bias,
-            activation=self.activation,
-            recipe=self.recipe,
-            out_dtype=dtype if self.bias is None else jnp.result_type(dtype, self.bias),
-        )
+        out_dtype = dtype if self.bias is None else jnp.result_type(dtype, self.bias)
+        options = check_options(activation=self.activation, recipe=self.recipe, out_dtype=out_dtype)
+        x = jnp.asarray(x, dtype).reshape(shape or (1,))
+        y = contract(x, self.weight, (((0,), (1,)), ((), ())), self.bias, options)
         return y.reshape(()) if self.out_features == "scalar" else y

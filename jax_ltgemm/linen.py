@@ -12,9 +12,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jax_ltgemm._core.checks import Activation
-from jax_ltgemm._flax import layers
-from jax_ltgemm._flax import linen_weights as _linen_weights
+from jax_ltgemm._api.options import check_options
+from jax_ltgemm._core.activations import ActivationLike
+from jax_ltgemm._flax import layers, linen_weights
 from jax_ltgemm._fp8.recipe import Recipe, RecipeLike, parse_recipe, require_recipe
 from jax_ltgemm._quantize.quantized import Quantized
 
@@ -34,11 +34,11 @@ class Dense(nn.Dense):
     `dot_general` and `dot_general_cls`.
 
     Attributes:
-        activation: `"relu"`, `"gelu"` or an elementwise function, as for `jax_ltgemm.gemm`.
+        activation: Applied to the result, as for `jax_ltgemm.gemm`.
         recipe: Runs the product and its gradients in FP8, as for `jax_ltgemm.linear`.
     """
 
-    activation: Activation = None
+    activation: ActivationLike = None
     recipe: RecipeLike = None
 
     def __post_init__(self) -> None:
@@ -75,11 +75,11 @@ def substitute(recipe: RecipeLike = None, where: layers.Where | None = None) -> 
     with _current_block(block), nn.intercept_methods(_intercept):
         yield
 
-    # Layers behind a cached trace are not met again, so their first visit vouches for them.
-    vouched = _modules_around_picks(where)
+    # A jit cache hit skips the interceptor. Do not warn if these modules matched before.
+    matched = _matched_modules(where)
     if block.picked:
-        vouched |= block.modules
-    elif not (vouched and block.modules <= vouched):
+        matched |= block.modules
+    elif not (matched and block.modules <= matched):
         warnings.warn(
             "substitute picked no Dense or DenseGeneral layer. Check `where`, and that the model "
             "is called inside it.",
@@ -101,13 +101,13 @@ def quantize_weights(
         params: The `"params"` collection, or all the variables.
         recipe: The one that the model will run with. It may also run with none.
         where: `where(path, kernel)` picks kernels, `path` being the layer's, as for `substitute`.
-            `None` picks all. Those of layers that are named as convolutions or einsums stay wide.
+            `None` picks all. Those of layers that are named as convolutions or einsums are left.
 
     Warns:
         UserWarning: If no kernel is picked, and for each whose axes cannot be told apart.
     """
     layers.check_where(where)
-    return _linen_weights.quantize_kernels(nn.unbox(params), require_recipe(recipe), where)
+    return linen_weights.quantize_kernels(nn.unbox(params), require_recipe(recipe), where)
 
 
 @dataclasses.dataclass(unsafe_hash=True)
@@ -120,13 +120,16 @@ class _Block:
     modules: set[str] = dataclasses.field(default_factory=set, compare=False)
 
 
-# JAX keys its caches on this, as it does not on Flax's interceptors.
+# JAX's caches know nothing of Flax's interceptors, but they are keyed on this.
 _current_block = jax.make_user_context(None)
 
 
 @functools.lru_cache
-def _modules_around_picks(where: layers.Where | None) -> set[str]:
-    """The kinds of module that have run in a block in which `where` picked something."""
+def _matched_modules(where: layers.Where | None) -> set[str]:
+    """The classes of module that have run in a block in which `where` picked a layer.
+
+    Callers add to the set. The cache bounds how many `where` functions we keep alive.
+    """
     return set()
 
 
@@ -140,7 +143,8 @@ def _intercept(proceed: Callable[..., Any], args: Any, kwargs: Any, context: Any
     block.modules.add(type(module).__qualname__)
     if context.orig_method.func in _METHODS and layers.picks(block.where, module.path, module):
         block.picked = True
-        # Returning a result here would bypass later interceptors. They all end in this partial.
+        # Returning a result here would skip later interceptors, and Flax has no hook for replacing
+        # the method that they all end in. So we redirect that `functools.partial` itself.
         context.orig_method.__setstate__((_apply, (module, block.recipe), None, None))
     elif context.orig_method.func in _STOCK or not isinstance(module, nn.Dense | nn.DenseGeneral):
         _refuse_quantized_kernel(module)
@@ -175,13 +179,13 @@ def _apply(layer: nn.Dense | nn.DenseGeneral, recipe: RecipeLike, inputs: Any) -
         inputs,
         kernel,
         bias,
+        check_options(
+            activation=activation, recipe=recipe or own_recipe, precision=layer.precision
+        ),
         promote=functools.partial(layer.promote_dtype, dtype=layer.dtype),
         features=features,
         axis=axis,
         batch_rank=len(batch),
-        precision=layer.precision,
-        activation=activation,
-        recipe=recipe or own_recipe,
     )
 
 

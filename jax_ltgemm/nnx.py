@@ -7,8 +7,9 @@ from typing import Any, TypeVar
 
 import jax
 
-from jax_ltgemm._core.checks import Activation
-from jax_ltgemm._flax import layers as _flax
+from jax_ltgemm._api.options import check_options
+from jax_ltgemm._core.activations import ActivationLike
+from jax_ltgemm._flax import layers
 from jax_ltgemm._fp8.recipe import Recipe, RecipeLike, parse_recipe, require_recipe
 from jax_ltgemm._quantize.quantized import Quantized
 
@@ -28,7 +29,7 @@ class Linear(nnx.Linear):
     It has the same state and initial values, and takes the same arguments but for `dot_general`.
 
     Args:
-        activation: `"relu"`, `"gelu"` or an elementwise function, as for `jax_ltgemm.gemm`.
+        activation: Applied to the result, as for `jax_ltgemm.gemm`.
         recipe: Runs the product and its gradients in FP8, as for `jax_ltgemm.linear`.
     """
 
@@ -37,11 +38,11 @@ class Linear(nnx.Linear):
         in_features: int,
         out_features: int,
         *,
-        activation: Activation = None,
+        activation: ActivationLike = None,
         recipe: RecipeLike = None,
         **options: Any,
     ) -> None:
-        _flax.refuse_own_product(options.get)
+        layers.refuse_own_product(options.get)
         super().__init__(in_features, out_features, **options)
         self.activation, self.recipe = activation, parse_recipe(recipe)
 
@@ -49,7 +50,7 @@ class Linear(nnx.Linear):
         return _apply(self, inputs, out_sharding, self.recipe, activation=self.activation)
 
 
-def convert(model: _Model, recipe: RecipeLike = None, where: _flax.Where | None = None) -> _Model:
+def convert(model: _Model, recipe: RecipeLike = None, where: layers.Where | None = None) -> _Model:
     """A copy of `model` whose `Linear` and `LinearGeneral` layers run through this library.
 
     As with `flax.nnx.clone`, the copy has variables of its own that start with the same arrays,
@@ -69,7 +70,7 @@ def convert(model: _Model, recipe: RecipeLike = None, where: _flax.Where | None 
 
 
 def quantize_weights(
-    model: _Model, recipe: Recipe | str, where: _flax.Where | None = None
+    model: _Model, recipe: Recipe | str, where: layers.Where | None = None
 ) -> _Model:
     """What `convert` gives, with the kernel of each picked layer frozen in 8 bits.
 
@@ -77,9 +78,9 @@ def quantize_weights(
     shared with anything but other picked layers stays as it is.
     """
     recipe = require_recipe(recipe)
-    model, layers = _convert(model, recipe, where)
+    model, picked = _convert(model, recipe, where)
     readers = collections.defaultdict(list)
-    for layer in layers:
+    for layer in picked:
         readers[id(layer.kernel)].append((layer, layer.kernel))
         layer.kernel = nnx.data(None)
     still_held = {id(node) for _, node in nnx.iter_graph(model, graph=True)}
@@ -88,27 +89,27 @@ def quantize_weights(
         kernel = pairs[0][1]
         ranks, *others = {_ranks(layer) for layer, _ in pairs}
         if key not in still_held and not others:
-            kernel = type(kernel)(_flax.quantize_kernel(_read(kernel), *ranks, recipe))
+            kernel = type(kernel)(layers.quantize_kernel(_read(kernel), *ranks, recipe))
         for layer, _ in pairs:
             layer.kernel = kernel
     return model
 
 
 def _convert(
-    model: _Model, recipe: Recipe | None, where: _flax.Where | None
+    model: _Model, recipe: Recipe | None, where: layers.Where | None
 ) -> tuple[_Model, list[Any]]:
-    """The copy, and its picked layers."""
-    _flax.check_where(where)
+    """Returns the converted copy, and its picked layers."""
+    layers.check_where(where)
     model = nnx.clone(model, graph=True)
-    layers: list[Any] = []
+    picked: list[Any] = []
     for path, node in nnx.iter_graph(model, graph=True):
-        if isinstance(node, nnx.Linear | nnx.LinearGeneral) and _flax.picks(where, path, node):
-            layers.append(node)
-    if not layers:
+        if isinstance(node, nnx.Linear | nnx.LinearGeneral) and layers.picks(where, path, node):
+            picked.append(node)
+    if not picked:
         warnings.warn(
             "jax_ltgemm picked no Linear or LinearGeneral layer. Check `where`.", stacklevel=3
         )
-    for layer in layers:
+    for layer in picked:
         cls: Any = type(layer)
         if cls is nnx.Linear:
             layer.activation = None
@@ -116,7 +117,7 @@ def _convert(
             name = "recipe" if issubclass(_converted(cls), Linear) else "_ltgemm_recipe"
             setattr(layer, name, recipe)
         object.__setattr__(layer, "__class__", _converted(cls))
-    return model, layers
+    return model, picked
 
 
 class _LinearBase(nnx.Linear):
@@ -132,7 +133,7 @@ class _LinearGeneral(nnx.LinearGeneral):
     _ltgemm_recipe: Recipe | None
 
     def __call__(self, inputs: Any, out_sharding: Any = None) -> jax.Array:
-        axes = {"axis": self.axis, "batch_rank": len(self.batch_axis)}
+        axes: dict[str, Any] = {"axis": self.axis, "batch_rank": len(self.batch_axis)}
         return _apply(self, inputs, out_sharding, self._ltgemm_recipe, **axes)
 
 
@@ -153,11 +154,12 @@ def _converted(cls: type) -> type:
 
 
 def _blank(cls: type) -> Any:
+    """Makes an empty converted layer for unpickling. Stored pickles name this function."""
     return object.__new__(_converted(cls))
 
 
 def _ranks(layer: nnx.Linear | nnx.LinearGeneral) -> tuple[int, int]:
-    return len(_flax.as_tuple(layer.in_features)), len(_flax.as_tuple(layer.out_features))
+    return len(layers.as_tuple(layer.in_features)), len(layers.as_tuple(layer.out_features))
 
 
 def _read(kernel: nnx.Variable[Any]) -> jax.Array | Quantized:
@@ -170,17 +172,19 @@ def _apply(
     inputs: Any,
     out_sharding: Any,
     recipe: Recipe | None,
-    **options: Any,
+    activation: ActivationLike = None,
+    **axes: Any,
 ) -> jax.Array:
-    return _flax.project(
+    options = check_options(
+        activation=activation, recipe=recipe, precision=layer.precision, out_sharding=out_sharding
+    )
+    return layers.project(
         inputs,
         _read(layer.kernel),
         None if layer.bias is None else layer.bias[...],
+        options,
         promote=lambda *arrays: layer.promote_dtype(arrays, dtype=layer.dtype),
-        features=_flax.as_tuple(layer.out_features),
-        out_sharding=out_sharding,
-        recipe=recipe,
+        features=layers.as_tuple(layer.out_features),
         product_dtype=layer.preferred_element_type,
-        precision=layer.precision,
-        **options,
+        **axes,
     )

@@ -1,4 +1,4 @@
-"""Runs each test that takes the `gemm` fixture three ways."""
+"""Runs each test that takes `way` or `gemm` three ways: in plain JAX, emulated, and on a GPU."""
 
 import collections
 import contextlib
@@ -15,14 +15,13 @@ from jax.extend.backend import backends
 from jax.interpreters import mlir
 
 import jax_ltgemm as lt
-from jax_ltgemm._backends import devices
-from jax_ltgemm._backends.cublaslt import call as _call
-from jax_ltgemm._gemm import lowering as _lowering
-from jax_ltgemm._gemm import primitive as _primitive
-from jax_ltgemm._quantize import call as kernels
-from jax_ltgemm._quantize import lowering
+from jax_ltgemm._backends import devices, select
+from jax_ltgemm._gemm.lowering import lower_elsewhere, lower_for_cuda
+from jax_ltgemm._gemm.primitive import gemm_p
+from jax_ltgemm._quantize import call as quantizer_call
+from jax_ltgemm._quantize.lowering import lower as lower_quantizer
 from jax_ltgemm._quantize.primitive import quantize_p
-from tests.support import double, quantizer_double
+from tests.support import emulated_cublaslt, emulated_quantizer
 
 if jax.__version_info__ < (0, 11):
     # XLA's older code generator compiles these tests in two thirds of the time.
@@ -62,19 +61,20 @@ def pytest_terminal_summary(terminalreporter):
 
 
 def _lower_on_the_cpu(as_for_cuda):
-    product = _lowering.lower_for_cuda if as_for_cuda else _lowering.lower_elsewhere
-    mlir.register_lowering(_primitive.gemm_p, product, "cpu")
-    mlir.register_lowering(quantize_p, functools.partial(lowering.lower, as_for_cuda), "cpu")
+    product = lower_for_cuda if as_for_cuda else lower_elsewhere
+    mlir.register_lowering(gemm_p, product, "cpu")
+    mlir.register_lowering(quantize_p, functools.partial(lower_quantizer, as_for_cuda), "cpu")
     jax.clear_caches()
 
 
 @contextlib.contextmanager
-def planner_on_the_cpu(launch=double.launch):
+def planner_on_the_cpu(launch=emulated_cublaslt.launch):
+    """Lowers for the CPU as for an H100, with emulators in place of cuBLASLt and our kernel."""
     _lower_on_the_cpu(as_for_cuda=True)
     try:
         with (
-            mock.patch.object(_call, "launch", launch),
-            mock.patch.object(kernels, "launch", quantizer_double.launch),
+            mock.patch.object(select, "BACKENDS", (emulated_cublaslt.backend(launch),)),
+            mock.patch.object(quantizer_call, "launch", emulated_quantizer.launch),
             mock.patch.object(devices, "current_device", lambda: devices.ASSUMED_H100),
         ):
             yield
@@ -82,17 +82,17 @@ def planner_on_the_cpu(launch=double.launch):
         _lower_on_the_cpu(as_for_cuda=False)
 
 
-@pytest.fixture(params=["plain", "double", pytest.param("cublaslt", marks=pytest.mark.gpu)])
+@pytest.fixture(params=["plain", "emulated", pytest.param("cublaslt", marks=pytest.mark.gpu)])
 def way(request):
     device = jax.devices("cuda" if request.param == "cublaslt" else "cpu")[0]
-    rules = planner_on_the_cpu if request.param == "double" else contextlib.nullcontext
+    rules = planner_on_the_cpu if request.param == "emulated" else contextlib.nullcontext
     with jax.default_device(device), rules():
         yield request.param
 
 
 @pytest.fixture
 def gemm(way):
-    """`lt.gemm`, which the planner's two ways may not quietly hand back to plain JAX."""
+    """`lt.gemm`, which must not fall back to plain JAX unless that is the way being tested."""
     return functools.partial(lt.gemm, implementation=None if way == "plain" else "cublaslt")
 
 

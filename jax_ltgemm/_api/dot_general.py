@@ -1,8 +1,8 @@
 """`dot_general`, and the same product with a bias and an activation for the layers."""
 
-import functools
+import dataclasses
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -11,14 +11,16 @@ from jax import lax
 from jax.sharding import NamedSharding, PartitionSpec
 from jax.typing import ArrayLike, DTypeLike
 
+from jax_ltgemm._api.options import Options, check_options
+from jax_ltgemm._api.product import make_product
 from jax_ltgemm._api.run import run
-from jax_ltgemm._core.axes import check_lengths, fresh_labels
-from jax_ltgemm._core.checks import check_quantizable, check_steering, describe
+from jax_ltgemm._core.axes import Labelled, check_lengths, fresh_labels
+from jax_ltgemm._core.checks import as_array, as_operand, check_quantizable
 from jax_ltgemm._core.dtypes import COMPLEX, EIGHT_BIT, F32, I8, I32, OPERAND_TYPES, as_weakly_typed
-from jax_ltgemm._core.problem import Implementation
-from jax_ltgemm._core.shapes import Shape, align
+from jax_ltgemm._core.problem import Implementation, sizes_of
+from jax_ltgemm._core.shapes import broadcast_labels
 from jax_ltgemm._core.tuning import Tuning
-from jax_ltgemm._fp8.recipe import RecipeLike, parse_recipe
+from jax_ltgemm._fp8.recipe import RecipeLike
 from jax_ltgemm._quantize.quantized import Quantized
 
 Dimensions = Sequence[Sequence[Sequence[int]]]
@@ -44,7 +46,13 @@ def dot_general(
     activations and `rhs` as the weights. `jnp.einsum` may swap its operands, so do not give it
     a `dot_general` with `"fp8_block"`, which scales the two differently.
     """
-    check_steering(implementation, tuning)
+    options = check_options(
+        recipe=recipe,
+        precision=precision,
+        out_sharding=out_sharding,
+        implementation=implementation,
+        tuning=tuning,
+    )
     if isinstance(lhs, Quantized) or isinstance(rhs, Quantized):
         raise TypeError("dot_general takes arrays. Pass a Quantized weight to linear.")
     dimensions = _as_tuples(dimension_numbers)
@@ -52,54 +60,54 @@ def dot_general(
     check_lengths(lhs.shape, rhs.shape)
     result = _lax_result(lhs, rhs, dimensions, preferred_element_type)
     dtype = result.dtype
-    options: dict[str, Any] = {"precision": precision, "out_sharding": out_sharding}
 
     # `lax.dot_general` could give all of these to XLA's int8 kernel, which can sum wrongly.
     int8 = all(_fits_int8(x.dtype) for x in (lhs, rhs)) and dtype not in ("int64", "uint64")
     if int8:
         lhs, rhs = lhs.astype(I8), rhs.astype(I8)
     known = lhs.dtype in OPERAND_TYPES and rhs.dtype in OPERAND_TYPES
-    loses_part = dtype not in COMPLEX and (lhs.dtype in COMPLEX or rhs.dtype in COMPLEX)
-    supported = int8 or (known and not loses_part and dtype in OPERAND_TYPES)
-    if supported or recipe is not None:
-        # lax's narrow results overflow, where gemm's would saturate.
-        wide = dtype if dtype in OPERAND_TYPES and dtype not in EIGHT_BIT else I32 if int8 else F32
-        options |= {"recipe": recipe, "implementation": implementation, "tuning": tuning}
+    drops_imaginary = dtype not in COMPLEX and (lhs.dtype in COMPLEX or rhs.dtype in COMPLEX)
+    supported = int8 or (known and not drops_imaginary and dtype in OPERAND_TYPES)
+    if supported or options.recipe:
+        # lax's 8-bit results overflow where gemm's would saturate, so that cast comes afterwards.
+        casts_later = dtype not in OPERAND_TYPES or dtype in EIGHT_BIT
+        out_dtype = (I32 if int8 else F32) if casts_later else dtype
         # Unlike `jnp.matmul`, lax does not round a weakly typed operand to the other's type.
         lhs, rhs = (lax.convert_element_type(x, x.dtype) for x in (lhs, rhs))
-        out = contract(lhs, rhs, dimensions, out_dtype=wide, **options).astype(dtype)
+        options = dataclasses.replace(options, out_dtype=out_dtype)
+        out = contract(lhs, rhs, dimensions, None, options).astype(dtype)
         return as_weakly_typed(out) if result.weak_type else out
-    if implementation == "cublaslt":
+    if implementation not in (None, "xla"):
         raise TypeError(
-            f'implementation="cublaslt" cannot be met: cuBLASLt has no kernel for {lhs.dtype} x '
-            f"{rhs.dtype} = {dtype}. Pass implementation=None to run this product in plain JAX."
+            f'implementation="{implementation}" cannot be met: cuBLASLt has no kernel for '
+            f"{lhs.dtype} x {rhs.dtype} = {dtype}. Pass implementation=None to run this product "
+            "in plain JAX."
         )
     return lax.dot_general(
-        lhs, rhs, dimensions, preferred_element_type=preferred_element_type, **options
+        lhs, rhs, dimensions, precision, preferred_element_type, out_sharding=out_sharding
     )
 
 
 def contract(
-    lhs: jax.Array,
-    rhs: jax.Array,
-    dimension_numbers: Dimensions,
-    *,
-    bias: jax.Array | None = None,
-    out_sharding: Any = None,
-    recipe: RecipeLike = None,
-    **options: Any,
+    lhs: ArrayLike, rhs: ArrayLike, dimensions: Dimensions, bias: ArrayLike | None, options: Options
 ) -> jax.Array:
-    """`gemm` over `lax.dot_general`'s dimension numbers. `bias` broadcasts to the result."""
-    dimensions = _as_tuples(dimension_numbers)
-    _lax_result(lhs, rhs, dimensions, None)
-    parsed = parse_recipe(recipe)
-    if parsed:
-        check_quantizable("lhs", lhs)
-        check_quantizable("rhs", rhs)
-    values = {"a": lhs, "b": rhs, "bias": bias}
-    label_axes = functools.partial(_label, dimensions=dimensions)
-    description = describe(values, label_axes, quantizes=parsed is not None, **options)
-    return run(*description, out_sharding, parsed)[0]
+    """`linear` over `lax.dot_general`'s dimension numbers. `bias` broadcasts to the result."""
+    a, b = as_array("lhs", lhs), as_array("rhs", rhs)
+    _lax_result(a, b, dimensions, None)
+    if options.recipe:
+        check_quantizable("lhs", a)
+        check_quantizable("rhs", b)
+    a_axes, b_axes, out_axes = _label(a.ndim, b.ndim, dimensions)
+    operands = {
+        "a": Labelled(as_operand("a", a), a_axes),
+        "b": Labelled(as_operand("b", b), b_axes),
+    }
+    if bias is not None:
+        bias = as_array("bias", bias)
+        operands["bias"] = Labelled(
+            bias, broadcast_labels(bias.shape, out_axes, sizes_of(operands))
+        )
+    return run(make_product(operands, out_axes, options))[0]
 
 
 def _as_tuples(dimension_numbers: Dimensions) -> Any:
@@ -131,16 +139,12 @@ def _lax_result(lhs: jax.Array, rhs: jax.Array, dimensions: Any, dtype: Any) -> 
     return _lax_dot.eval_shape(*specs, dimensions, None, dtype)
 
 
-def _label(shapes: Mapping[str, Shape], dimensions: Dimensions) -> tuple[dict[str, str], str]:
+def _label(a_rank: int, b_rank: int, dimensions: Dimensions) -> tuple[str, str, str]:
+    """The labels of both operands and of the result."""
     (a_summed, b_summed), (a_batch, b_batch) = dimensions
     labels = fresh_labels()
-    a = [next(labels) for _ in shapes["a"]]
+    a = [next(labels) for _ in range(a_rank)]
     shared = dict(zip((*b_summed, *b_batch), (*a_summed, *a_batch), strict=True))
-    b = [a[shared[i]] if i in shared else next(labels) for i in range(len(shapes["b"]))]
-
+    b = [a[shared[i]] if i in shared else next(labels) for i in range(b_rank)]
     out = [a[i] for i in a_batch] + [x for x in a if x not in b] + [x for x in b if x not in a]
-    axes, out_axes = {"a": "".join(a), "b": "".join(b)}, "".join(out)
-    if "bias" in shapes:
-        sizes = dict(zip(a + b, shapes["a"] + shapes["b"], strict=True))
-        axes["bias"] = align(shapes["bias"], out_axes, sizes)
-    return axes, out_axes
+    return "".join(a), "".join(b), "".join(out)

@@ -1,21 +1,21 @@
-"""`gemm`, the library's one verb."""
+"""`gemm`, the general product."""
 
-import functools
-from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
 from jax import lax
 from jax.sharding import NamedSharding, PartitionSpec
 from jax.typing import ArrayLike, DTypeLike
 
+from jax_ltgemm._api.options import check_options
+from jax_ltgemm._api.product import Product, make_product
 from jax_ltgemm._api.run import run
-from jax_ltgemm._core.checks import Activation, Description, check_flags, describe
+from jax_ltgemm._core.activations import ActivationLike
+from jax_ltgemm._core.axes import Labelled
+from jax_ltgemm._core.checks import as_array, as_operand, check_flags
 from jax_ltgemm._core.problem import Implementation
 from jax_ltgemm._core.shapes import label_matmul
 from jax_ltgemm._core.tuning import Tuning
-
-# The arguments that are arrays or numbers.
-VALUES = ("a", "b", "c", "bias", "alpha", "beta", "a_scale", "b_scale", "out_scale")
 
 
 def gemm(
@@ -24,7 +24,7 @@ def gemm(
     c: ArrayLike | None = None,
     *,
     bias: ArrayLike | None = None,
-    activation: Activation = None,
+    activation: ActivationLike = None,
     alpha: ArrayLike = 1.0,
     beta: ArrayLike = 1.0,
     a_scale: ArrayLike | None = None,
@@ -52,55 +52,77 @@ def gemm(
     Args:
         a, b: Shaped as for `jnp.matmul`. float64, float32, bfloat16, float16, complex64,
             complex128, float8_e4m3fn, float8_e5m2 or int8.
-        c: Broadcasts to the result. It has no effect if `beta` is 0, even if it holds NaN.
-        bias: Of shape `(N,)`. A float32 bias may be rounded to 16 bits if the result is no wider.
-        activation: `"relu"`, `"gelu"` (the tanh form) or an elementwise function. The strings,
-            `jax.nn.relu` and `jax.nn.gelu` are fused; other functions run after the product.
+        c: Broadcasts to the result's shape. It has no effect if `beta` is 0, even if it holds NaN.
+        bias: Of shape `(N,)`. If the result is bfloat16 or FP8, it may be rounded to bfloat16.
+        activation: `"relu"`, `"gelu"` (the tanh form), `"silu"` or an elementwise function.
+            `jax.nn.relu`, `jax.nn.gelu` and `jax.nn.silu` mean the same as their names. cuBLASLt
+            fuses ReLU and GELU, and XLA applies the others to a float32 product.
         alpha, beta, out_scale: Python numbers, which are compiled in, or scalar arrays.
         a_scale, b_scale: A scalar, or an array of the operand's rank, oriented as the operand is
             stored. Each of its last two axes has length 1, the operand's length, or
             `ceil(length / 128)` for blocks of 128.
         transpose_a, transpose_b: The operand's last two axes are stored swapped.
-        out_dtype: By default `jnp.matmul`'s type; bfloat16 for FP8; the wide type for wide x 8-bit;
-            for int8, int32 if only the product is asked for and float32 otherwise. Casts to FP8
-            and integers round to nearest even and saturate.
+        out_dtype: An operand type or int32.
+            By default `jnp.matmul`'s type; bfloat16 for FP8; the other operand's type if
+            only one has 8 bits; for int8, int32 if only the product is asked for and float32
+            otherwise. Casts to FP8 and integers round to nearest even and saturate.
         precision: As for `lax.dot_general`, so float32 uses TF32 unless this is `"highest"`. FP8
             accumulates precisely unless this is `ANY_F8_ANY_F8_F32_FAST_ACCUM`.
-        return_amax: Also return `max(abs(y))`, a float32 scalar taken before `out_scale`.
+        return_amax: Also return `max(abs(y))`, a float32 scalar taken before `out_scale`. It is 0
+            if `y` is empty, and NaN if `y` holds one.
         out_sharding: As for `lax.dot_general`.
-        implementation: `"cublaslt"` or `"xla"` to insist on one. `None` uses cuBLASLt wherever it
-            has a kernel.
+        implementation: `None` takes the fastest that is right. `"cublaslt"` insists on cuBLASLt,
+            `"cuda"` on cuBLASLt or a kernel of this library, and `"xla"` on plain JAX.
         tuning: How cuBLASLt's algorithm is chosen. See `Tuning`.
 
     Returns:
         `out`, or `(out, amax)` with `return_amax`.
 
     Raises:
-        ValueError, TypeError: While tracing, for a wrong shape, type or option.
-        ValueError: While lowering, if `implementation="cublaslt"` or `tuning.algorithm` cannot
-            be met.
+        ValueError, TypeError: While tracing, for a wrong shape, type or option, or an axis of
+            length 2**31 or more.
+        ValueError: While lowering, if `implementation` or `tuning.algorithm` cannot be met.
     """
-    values = (a, b, c, bias, alpha, beta, a_scale, b_scale, out_scale)
-    description = describe_gemm(
-        dict(zip(VALUES, values, strict=True)),
+    product = gemm_product(
+        a=a,
+        b=b,
+        c=c,
+        bias=bias,
+        activation=activation,
+        alpha=alpha,
+        beta=beta,
+        a_scale=a_scale,
+        b_scale=b_scale,
+        out_scale=out_scale,
         transpose_a=transpose_a,
         transpose_b=transpose_b,
-        activation=activation,
         out_dtype=out_dtype,
         precision=precision,
         return_amax=return_amax,
+        out_sharding=out_sharding,
         implementation=implementation,
         tuning=tuning,
     )
-    results = run(*description, out_sharding)
+    results = run(product)
     return tuple(results) if return_amax else results[0]
 
 
-def describe_gemm(
-    values: Mapping[str, Any], *, transpose_a: bool, transpose_b: bool, **options: Any
-) -> Description:
-    check_flags(
-        transpose_a=transpose_a, transpose_b=transpose_b, return_amax=options["return_amax"]
-    )
-    label = functools.partial(label_matmul, transpose_a=transpose_a, transpose_b=transpose_b)
-    return describe(values, label, **options)
+def gemm_product(*, transpose_a: bool, transpose_b: bool, **arguments: Any) -> Product:
+    """Checks `gemm`'s arguments, all of which are given by name, and labels the arrays."""
+    check_flags(transpose_a=transpose_a, transpose_b=transpose_b)
+    arrays = {name: as_operand(name, arguments.pop(name)) for name in ("a", "b")}
+    for name in ("c", "bias"):
+        if (addend := arguments.pop(name)) is not None:
+            arrays[name] = as_array(name, addend)
+    numbers: dict[str, complex] = {}
+    for name in ("alpha", "beta", "a_scale", "b_scale", "out_scale"):
+        factor = arguments.pop(name)
+        if isinstance(factor, int | float | complex | np.number):
+            numbers[name] = complex(factor) if np.iscomplexobj(factor) else float(factor.real)
+        elif factor is not None or name in ("alpha", "beta"):
+            arrays[name] = as_array(name, factor, "a number or an array")
+
+    shapes = {name: array.shape for name, array in arrays.items()}
+    axes, out_axes = label_matmul(shapes, transpose_a, transpose_b)
+    operands = {name: Labelled(array, axes[name]) for name, array in arrays.items()}
+    return make_product(operands, out_axes, check_options(**arguments), numbers)

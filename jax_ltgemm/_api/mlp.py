@@ -1,25 +1,134 @@
-"""`gated_mlp`."""
+"""`mlp` and `gated_mlp`: layers whose activation is fused into the products on both sides of it."""
 
-import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.custom_derivatives import SymbolicZero
 from jax.sharding import NamedSharding, PartitionSpec
 from jax.typing import ArrayLike, DTypeLike
 
-from jax_ltgemm._api.linear import check_layer, describe_layer
-from jax_ltgemm._api.run import activate, recomputed, run
-from jax_ltgemm._core.checks import Activation, as_operand, parse_activation
-from jax_ltgemm._core.dtypes import I32, as_weakly_typed, widen
+from jax_ltgemm._api.linear import Layer, apply_layer, check_input, check_layer, layer_product
+from jax_ltgemm._api.options import Options, check_options
+from jax_ltgemm._api.run import apply_function, checkpointed, run
+from jax_ltgemm._core.activations import Activation, ActivationLike, Elementwise
+from jax_ltgemm._core.dtypes import BF16, F16, F32, I32, as_weakly_typed, at_least_f32
 from jax_ltgemm._core.problem import Implementation
 from jax_ltgemm._core.tuning import Tuning
-from jax_ltgemm._fp8.recipe import RecipeLike, parse_recipe
-from jax_ltgemm._quantize import gating
+from jax_ltgemm._fp8.recipe import RecipeLike
 from jax_ltgemm._quantize.quantized import Quantized
+
+
+def mlp(
+    x: ArrayLike,
+    w1: ArrayLike | Quantized,
+    b1: ArrayLike | None,
+    w2: ArrayLike | Quantized,
+    b2: ArrayLike | None,
+    *,
+    activation: ActivationLike = "gelu",
+    recipe: RecipeLike = None,
+    out_dtype: DTypeLike | None = None,
+    precision: lax.PrecisionLike = None,
+    out_sharding: NamedSharding | PartitionSpec | None = None,
+    implementation: Implementation | None = None,
+    tuning: Tuning | None = None,
+) -> jax.Array:
+    """`activation(x @ w1 + b1) @ w2 + b2`, for `x[..., K]`, `w1[K, H]` and `w2[H, N]`.
+
+    It gives what two calls of `linear` give, and either bias may be `None`. With GELU, 16-bit
+    types, no recipe and H a multiple of 8, its backward pass is faster, because the activation's
+    derivative is fused into a product.
+
+    `out_dtype` and `out_sharding` are the second layer's. The other arguments and the errors are
+    those of `linear`.
+    """
+    options = check_options(
+        activation=activation,
+        recipe=recipe,
+        out_dtype=out_dtype,
+        precision=precision,
+        out_sharding=out_sharding,
+        implementation=implementation,
+        tuning=tuning,
+    )
+    x = check_input(x, options)
+    first = check_layer(x.shape, w1, b1, options, w_name="w1", bias_name="b1")
+    hidden_shape = *x.shape[:-1], first.weight.shape[1]
+    second = check_layer(
+        hidden_shape, w2, b2, options, x_name="x @ w1", w_name="w2", bias_name="b2"
+    )
+    fuses = _can_fuse_derivative(options, x, first.weight, second.weight)
+    return (_mlp_with_fused_derivative if fuses else _two_layers)(options, x, first, second)
+
+
+def _two_layers(options: Options, x: jax.Array, first: Layer, second: Layer) -> jax.Array:
+    hidden = apply_layer(x, first, options.for_hidden_layer())
+    if hidden.dtype == I32:
+        raise TypeError(
+            "x and w1 are int8 with no bias or activation, so x @ w1 is int32, which the second "
+            "layer cannot multiply. Pass a bias or an activation, or convert x to a floating type."
+        )
+    return apply_layer(hidden, second, options.without_activation())
+
+
+def _can_fuse_derivative(options: Options, *arrays: jax.Array | Quantized) -> bool:
+    activation, dtypes = options.activation, (BF16, F16, F32)
+    return (
+        isinstance(activation, Activation)
+        and activation.cublaslt_derivative is not None
+        and options.recipe is None
+        and (options.out_dtype is None or options.out_dtype in dtypes)
+        and all(not isinstance(each, Quantized) and each.dtype in dtypes for each in arrays)
+    )
+
+
+_mlp_with_fused_derivative = jax.custom_jvp(_two_layers, nondiff_argnums=(0,))
+
+
+@functools.partial(_mlp_with_fused_derivative.defjvp, symbolic_zeros=True)
+def _mlp_jvp(
+    options: Options, primals: Sequence[Any], tangents: Sequence[Any]
+) -> tuple[jax.Array, jax.Array]:
+    """Leaves the activation's derivative to the second product, whose transpose then fuses it."""
+    if _is_zero(tangents[:2]):
+        return _jvp_of_nonzero(functools.partial(_two_layers, options), primals, tangents)
+
+    def first_layer(x: jax.Array, layer: Layer) -> Sequence[jax.Array]:
+        product = layer_product(x, layer, options.for_hidden_layer())
+        return run(product.with_problem(returns_preactivation=True))
+
+    (hidden, z), (_, z_tangent) = _jvp_of_nonzero(first_layer, primals[:2], tangents[:2])
+    second, last = primals[2], options.without_activation()
+    product = layer_product(z_tangent, Layer(second.weight), last)
+    product = product.with_operands_like("a", a_preactivation=z)
+    (tangent,) = run(product.with_problem(hidden_activation=options.activation))
+
+    second_layer = functools.partial(apply_layer, hidden, options=last)
+    if _is_zero(tangents[2]):
+        return second_layer(second), tangent
+    out, more = _jvp_of_nonzero(second_layer, primals[2:], tangents[2:])
+    return out, tangent + more
+
+
+def _is_zero(tangents: Any) -> bool:
+    return all(isinstance(leaf, SymbolicZero) for leaf in jax.tree.leaves(tangents))
+
+
+def _jvp_of_nonzero(
+    function: Callable[..., Any], primals: Sequence[Any], tangents: Sequence[Any]
+) -> tuple[Any, Any]:
+    """`jax.jvp` that treats the leaves whose tangent is a symbolic zero as constants."""
+    leaves, tree = jax.tree.flatten(primals)
+    nonzero = {i: t for i, t in enumerate(jax.tree.leaves(tangents)) if not _is_zero(t)}
+
+    def of_varied(varied: dict[int, jax.Array]) -> Any:
+        return function(*jax.tree.unflatten(tree, (varied.get(i, x) for i, x in enumerate(leaves))))
+
+    return jax.jvp(of_varied, [{i: leaves[i] for i in nonzero}], [nonzero])
 
 
 def gated_mlp(
@@ -28,7 +137,7 @@ def gated_mlp(
     w_up: ArrayLike | Quantized,
     w_down: ArrayLike | Quantized,
     *,
-    activation: Activation = jax.nn.silu,
+    activation: ActivationLike = jax.nn.silu,
     recipe: RecipeLike = None,
     out_dtype: DTypeLike | None = None,
     precision: lax.PrecisionLike = None,
@@ -39,58 +148,67 @@ def gated_mlp(
     """`(activation(x @ w_gate) * (x @ w_up)) @ w_down`, which by default is SwiGLU.
 
     The shapes are `x[..., K]`, `w_gate[K, H]`, `w_up[K, H]` and `w_down[H, N]`. It gives what three
-    calls of `linear` give, but rounds the gated product only once. With a recipe and `jax.nn.silu`,
-    GELU or ReLU the quantiser applies the activation and its slope, which saves memory.
+    calls of `linear` give, but rounds the gated product only once. With a recipe and a named
+    activation, the quantiser applies the activation and its derivative, which saves memory.
 
     `out_dtype` and `out_sharding` are the last layer's. The other arguments and the errors are
     those of `linear`.
     """
-    x, recipe = as_operand("x", x), parse_recipe(recipe)
-    w_gate, _ = check_layer(("x", "w_gate", ""), x.shape, w_gate, None, recipe)
-    w_up, _ = check_layer(("x", "w_up", ""), x.shape, w_up, None, recipe)
-    if w_gate.shape != w_up.shape:
-        raise ValueError(
-            f"w_gate has shape {w_gate.shape} and w_up has shape {w_up.shape}, but they must agree."
-        )
-    hidden_shape = *x.shape[:-1], w_up.shape[1]
-    w_down, _ = check_layer(("x @ w_up", "w_down", ""), hidden_shape, w_down, None, recipe)
-    name, function = parse_activation(activation)
-    known = name or ("silu" if function is jax.nn.silu else None)
-    function = gating.ACTIVATIONS[known][0] if known else function
-
-    describe = functools.partial(
-        describe_layer,
+    options = check_options(
+        activation=activation,
         recipe=recipe,
+        out_dtype=out_dtype,
         precision=precision,
+        out_sharding=out_sharding,
         implementation=implementation,
         tuning=tuning,
     )
-    alike = (
-        isinstance(w_up, jax.Array)
-        and isinstance(w_gate, jax.Array)
-        and jax.typeof(w_up) == jax.typeof(w_gate)
-    )
-    if recipe and known and alike:
-        problem, arrays, _ = describe(x, w_up)
-        problem = dataclasses.replace(problem.with_more("b2", like="b"), gating=known)
-        hidden, up, gate = run(problem, [*arrays, as_operand("w_gate", w_gate)], None, None, recipe)
+    x = check_input(x, options)
+    gate = check_layer(x.shape, w_gate, None, options, w_name="w_gate")
+    up = check_layer(x.shape, w_up, None, options, w_name="w_up")
+    if gate.weight.shape != up.weight.shape:
+        raise ValueError(
+            f"w_gate has shape {gate.weight.shape} and w_up has shape {up.weight.shape}, but they "
+            "must agree."
+        )
+    hidden_shape = *x.shape[:-1], up.weight.shape[1]
+    down = check_layer(hidden_shape, w_down, None, options, x_name="x @ w_up", w_name="w_down")
+    return _gated_mlp(x, gate, up, down, options)
+
+
+def _gated_mlp(x: jax.Array, gate: Layer, up: Layer, down: Layer, options: Options) -> jax.Array:
+    activation, last = options.activation, options.without_activation()
+    first = last.for_hidden_layer()
+    quantizer_gates = options.recipe is not None and isinstance(activation, Activation)
+
+    if quantizer_gates and isinstance(gate.weight, jax.Array) and _is_like(up.weight, gate.weight):
+        both = layer_product(x, up, first).with_operands_like("b", b_gate=gate.weight)
+        hidden, x_up, x_gate = run(both.with_problem(hidden_activation=activation))
     else:
-        up, gate = (run(*describe(x, w), None, recipe)[0] for w in (w_up, w_gate))
-        hidden = _gate(function, up, gate)
+        x_up, x_gate = (apply_layer(x, layer, first) for layer in (up, gate))
+        hidden = _gate(activation, x_up, x_gate)
 
-    problem, arrays, _ = describe(hidden, w_down, out_dtype=out_dtype)
-    if recipe and known and up.dtype == gate.dtype:
-        problem = dataclasses.replace(problem.with_more("a_up", "a_gate", like="a"), gating=known)
-        arrays += lax.stop_gradient([up, gate])
-    return run(problem, arrays, None, out_sharding, recipe)[0]
+    product = layer_product(hidden, down, last)
+    if quantizer_gates and x_up.dtype == x_gate.dtype:
+        x_up, x_gate = lax.stop_gradient((x_up, x_gate))
+        product = product.with_operands_like("a", a_up=x_up, a_gate=x_gate)
+        product = product.with_problem(hidden_activation=activation)
+    return run(product)[0]
 
 
-def _gate(function: Callable[..., Any] | None, up: jax.Array, gate: jax.Array) -> jax.Array:
+def _is_like(weight: jax.Array | Quantized, other: jax.Array) -> bool:
+    return isinstance(weight, jax.Array) and jax.typeof(weight) == jax.typeof(other)
+
+
+def _gate(activation: Elementwise | None, up: jax.Array, gate: jax.Array) -> jax.Array:
+    """`activation(gate) * up` in plain JAX, computed in at least float32 and rounded once."""
+
     def gated(up: jax.Array, gate: jax.Array) -> jax.Array:
-        wide = widen(up.dtype, gate.dtype)
-        factor = activate(function, gate.astype(wide)) if function else gate.astype(wide)
-        dtype = jnp.result_type(up, gate)
-        return (factor * up.astype(wide)).astype(wide if dtype == I32 else dtype)
+        dtype, out_dtype = at_least_f32(up.dtype, gate.dtype), jnp.result_type(up, gate)
+        factor = (
+            apply_function(activation, gate.astype(dtype)) if activation else gate.astype(dtype)
+        )
+        return (factor * up.astype(dtype)).astype(dtype if out_dtype == I32 else out_dtype)
 
-    hidden = recomputed(gated, up, gate)
+    hidden = checkpointed(gated, up, gate)
     return as_weakly_typed(hidden) if all(jax.typeof(x).weak_type for x in (up, gate)) else hidden

@@ -1,95 +1,90 @@
-"""Runs a described problem, and around it an activation that cannot be fused."""
+"""Runs a `Product`: binds the primitive or applies the recipe, then any function of the caller."""
 
 import contextlib
-import dataclasses
 import functools
+import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import NamedSharding, PartitionSpec
 
-from jax_ltgemm._backends import record as _records
+from jax_ltgemm._api.product import Product
+from jax_ltgemm._backends import record, select
+from jax_ltgemm._core.activations import Elementwise
 from jax_ltgemm._core.dtypes import COMPLEX, as_weakly_typed, saturating_cast
-from jax_ltgemm._core.problem import Problem
+from jax_ltgemm._core.problem import Operands, Problem
 from jax_ltgemm._core.reference import amax, expose_to_checkify
-from jax_ltgemm._fp8 import layer
+from jax_ltgemm._fp8.layer import apply_recipe
 from jax_ltgemm._fp8.recipe import Recipe
-from jax_ltgemm._gemm import lowering as _lowering
 from jax_ltgemm._gemm.primitive import bind
 from jax_ltgemm._sharding import meshes
 
+_SCOPE = "ltgemm"
 
-def run(
-    problem: Problem,
-    arrays: Sequence[jax.Array],
-    activation: Callable[[jax.Array], jax.Array] | None,
-    out_sharding: Any,
-    recipe: Recipe | None = None,
-) -> Sequence[jax.Array]:
-    """The problem's results, given what `describe` returned."""
-    if not isinstance(out_sharding, NamedSharding | PartitionSpec | None):
-        raise TypeError(
-            f"out_sharding is {out_sharding!r}. Pass a NamedSharding, a PartitionSpec or None."
-        )
-    product = functools.partial(_bind, recipe, out_sharding)
-    if activation is None:
-        out, *others = product(problem, *arrays)
+
+def run(product: Product) -> Sequence[jax.Array]:
+    """Returns the results that `product.problem.results` lists."""
+    options = product.options
+    if function := product.own_activation:
+        out, *others = _run_with_function(product, function)
     else:
-        out, *others = _with_activation(product, problem, arrays, activation)
-    return [as_weakly_typed(out) if problem.weak_type else out, *others]
+        out, *others = _bind(
+            product.problem, options.recipe, options.out_sharding, product.operands
+        )
+    return [as_weakly_typed(out) if product.weak_type else out, *others]
 
 
-# Under jit, like layers share one trace, and eager derivatives compile as a whole. The scope
-# shows a profiler what XLA does for us, and `explain` where the caller's own names end.
+# Under jit, equal layers share one trace, and eager derivatives compile as a whole. The named scope
+# shows in a profiler which of XLA's kernels belong to a product.
 @functools.partial(jax.jit, static_argnums=(0, 1, 2), inline=True)
-@functools.partial(jax.named_call, name="ltgemm")
+@functools.partial(jax.named_call, name=_SCOPE)
 def _bind(
-    recipe: Recipe | None, out_sharding: Any, problem: Problem, *arrays: jax.Array
+    problem: Problem, recipe: Recipe | None, out_sharding: Any, operands: Operands
 ) -> Sequence[jax.Array]:
-    operands = problem.label(arrays)
     types = meshes.types_of(operands)
-    typed = out_sharding is not None or meshes.explicit_mesh(types)
-    results = [meshes.result_type(problem, operands, out_sharding)] if typed else []
-    if any(map(meshes.is_partial_sum, types + results)):
+    has_sharding = out_sharding is not None or meshes.explicit_mesh(types)
+    out_types = [meshes.result_type(problem, operands, out_sharding)] if has_sharding else []
+    if any(map(meshes.is_partial_sum, types + out_types)):
         reason = "a sharding has reduced or unreduced axes"
         if recipe:
             raise ValueError(f"The recipe cannot be met: {reason}. Reshard to a plain spec first.")
         reason += ", so it and its gradients are plain dots"
-        return _lowering.fall_back(_records.attach, problem, operands, reason, out_sharding)
-    evaluate = functools.partial(layer.evaluate, recipe) if recipe else bind
-    if mesh := meshes.explicit_mesh(results):
-        with jax.sharding.use_abstract_mesh(mesh):
-            cuts = meshes.cuts_of(problem.out_axes, *results)
-            out, *others = evaluate(meshes.cut_result(problem, cuts), operands)
-            return [expose_to_checkify(out), *others]
-    out, *others = evaluate(problem, operands)
-    return [expose_to_checkify(out), *others]
+        return select.run_in_xla(
+            record.attach, problem, operands, reason, out_sharding=out_sharding
+        )
+
+    mesh = meshes.explicit_mesh(out_types)
+    if mesh:
+        partition = meshes.partition_of(problem.out_axes, *out_types)
+        problem = meshes.with_out_partition(problem, partition)
+    with jax.sharding.use_abstract_mesh(mesh) if mesh else contextlib.nullcontext():
+        out, *others = (
+            apply_recipe(recipe, problem, operands) if recipe else bind(problem, operands)
+        )
+        return [expose_to_checkify(out), *others]
 
 
-def _with_activation(
-    product: Callable[..., Sequence[jax.Array]],
-    problem: Problem,
-    arrays: Sequence[jax.Array],
-    activation: Callable[[jax.Array], jax.Array],
-) -> Sequence[jax.Array]:
-    """Runs the function outside the primitive, because it may close over traced values."""
-    wide, operands = problem.epilogue_dtype, problem.label(arrays)
-    inner, inner_arrays = before_activation(problem, arrays)
-    y = recomputed(functools.partial(activate, activation), *product(inner, *inner_arrays))
+# In a product's name stack, the caller's names end at either of these. JAX 0.10 omits the first.
+OWN_SCOPES = f"jit({inspect.unwrap(_bind).__name__})", _SCOPE
+
+
+def _run_with_function(product: Product, function: Elementwise) -> Sequence[jax.Array]:
+    """Applies the function outside the primitive, because it may close over traced values."""
+    problem, dtype = product.problem, product.problem.epilogue_dtype
+    y = checkpointed(functools.partial(apply_function, function), *run(product.before_activation()))
     out = y
-    if "out_scale" in operands:
-        out = y * operands["out_scale"].array.reshape(()).astype(wide)
+    if out_scale := product.operands.get("out_scale"):
+        out = y * out_scale.array.reshape(()).astype(dtype)
     elif problem.out_scale != 1:
-        out = y * np.asarray(problem.out_scale, wide)
+        out = y * np.asarray(problem.out_scale, dtype)
     out = saturating_cast(out, problem.out_dtype)
     return [out] if problem.amax_axes is None else [out, amax(y)]
 
 
-def recomputed(function: Callable[..., jax.Array], *arrays: jax.Array) -> jax.Array:
-    """Calls a function that holds a user's activation. The backward pass keeps only `arrays`."""
+def checkpointed(function: Callable[..., jax.Array], *arrays: jax.Array) -> jax.Array:
+    """Calls a function that holds a caller's activation. The backward pass saves only `arrays`."""
     if any(isinstance(array, jax.core.Tracer) for array in arrays):
         # `checkpoint` refuses a function with state, such as a Flax module, or one that needs
         # concrete values. Any other error is raised again by the call below.
@@ -98,23 +93,8 @@ def recomputed(function: Callable[..., jax.Array], *arrays: jax.Array) -> jax.Ar
     return function(*arrays)
 
 
-def before_activation(
-    problem: Problem, arrays: Sequence[jax.Array]
-) -> tuple[Problem, list[jax.Array]]:
-    """The problem and the operands that give the activation's argument."""
-    operands = {name: x for name, x in problem.label(arrays).items() if name != "out_scale"}
-    inner = dataclasses.replace(
-        problem.with_operands(operands),
-        amax_axes=None,
-        out_scale=1.0,
-        out_dtype=problem.epilogue_dtype,
-        remark="XLA applies the activation: only ReLU and GELU can be fused",
-    )
-    return inner, [operand.array for operand in operands.values()]
-
-
-def activate(activation: Callable[[jax.Array], jax.Array], z: jax.Array) -> jax.Array:
-    """Applies a user's function, and keeps the type."""
+def apply_function(activation: Elementwise, z: jax.Array) -> jax.Array:
+    """Applies a caller's activation, checks that it is elementwise, and keeps the type of `z`."""
     y = activation(z)
     if not isinstance(y, jax.Array | np.ndarray) or y.shape != z.shape:
         raise ValueError(

@@ -8,12 +8,12 @@ import re
 import warnings
 from collections.abc import Callable
 from types import ModuleType
+from typing import Any
 
 import jax
 from jax.extend.backend import backends
 
 from jax_ltgemm._backends import known_faults
-from jax_ltgemm._backends.cublaslt.call import Call
 from jax_ltgemm._backends.known_faults import Fault, Version, dotted
 
 # Earlier versions give a wrong bias when M or N is 1.
@@ -25,8 +25,8 @@ class Device:
     """A model of GPU, and the libraries that run on it.
 
     Attributes:
-        ask: Gives the workspace in bytes of each algorithm that cuBLASLt has for a call. `None`
-            where there is no library to ask.
+        ask: Takes a `cublaslt.call.Call`, and gives the workspace in bytes of each algorithm that
+            cuBLASLt has for it. It is `None` if there is no library to ask.
         check_compiler: Says why NVRTC cannot compile for this GPU, or returns an empty string.
         others: The host's other models of GPU. Lowering is not told which GPU a program is for, so
             the methods below answer for all of them.
@@ -35,7 +35,7 @@ class Device:
     name: str
     capability: Version
     cublas: Version
-    ask: Callable[[Call], list[int]] | None = None
+    ask: Callable[[Any], list[int]] | None = None
     check_compiler: Callable[[], str] = str
     others: tuple["Device", ...] = ()
 
@@ -44,7 +44,7 @@ class Device:
 
     @property
     def models(self) -> tuple["Device", ...]:
-        """Each model on its own."""
+        """A `Device` for each model of GPU on this host."""
         return dataclasses.replace(self, others=()), *self.others
 
     @property
@@ -58,8 +58,8 @@ class Device:
     def has_fault(self, fault: Fault) -> bool:
         return any(fault.affects(model.capability, self.cublas) for model in self.models)
 
-    def workspaces(self, call: Call) -> list[int]:
-        """For each index that is an algorithm on every model, the most workspace that it needs."""
+    def workspaces(self, call: Any) -> list[int]:
+        """The workspace of the i-th algorithm, as the maximum over the models that all have one."""
         answers = [model.ask(call) for model in self.models if model.ask]
         return [max(needs) for needs in zip(*answers, strict=False)]
 
@@ -94,7 +94,7 @@ def gpus() -> list[jax.Device]:
 
 
 def open_extension(gpu: jax.Device) -> ModuleType:
-    """The extension, with the libraries that JAX uses for this GPU."""
+    """The extension, after it has loaded the libraries that JAX uses for this GPU."""
     _open(gpu)
     return importlib.import_module("jax_ltgemm._extension")
 
@@ -109,7 +109,7 @@ def register_early() -> None:
 
 
 def let_the_cpu_compile() -> None:
-    """XLA then partitions a program with our calls for host devices, though it cannot run it."""
+    """Lets XLA partition a program with our custom calls for CPU devices. It cannot run there."""
     _register_targets(importlib.import_module("jax_ltgemm._extension"), "cpu")
 
 
@@ -156,6 +156,6 @@ def _open(gpu: jax.Device) -> Device:
     return Device(gpu.device_kind, capability, cublas, ask, functools.cache(check_compiler))
 
 
-def _ask(extension: ModuleType, ordinal: int, call: Call) -> list[int]:
+def _ask(extension: ModuleType, ordinal: int, call: Any) -> list[int]:
     candidates = extension.candidates(ordinal, call.arrays({}), call.attributes())
     return [candidate.workspace_bytes for candidate in candidates]

@@ -12,40 +12,44 @@ import jax.numpy as jnp
 from jax import lax
 
 from jax_ltgemm._core import reference
-from jax_ltgemm._core.axes import Labelled, ceil_div, extent, pad_axis
+from jax_ltgemm._core.axes import Labelled, ceil_div, flat_size, pad_axis
 from jax_ltgemm._core.dtypes import BF16, F32, I32
-from jax_ltgemm._core.problem import Evaluate, Operands, Problem, contracted, select, sizes_of
+from jax_ltgemm._core.problem import Evaluate, Operands, Problem, contracted, sizes_of, subset
 
 _CHUNK = 2**24 // 128**2
 
 
 def needs_int8_kernel(problem: Problem, operands: Operands) -> bool:
     """Scales that vary along K are applied first, which makes a floating-point product."""
-    return problem.arithmetic.compute == "32I" and not reference.scaled_along_k(operands)
+    return problem.arithmetic.compute == "32I" and not reference.scaled_along_k(problem, operands)
 
 
 def through_bfloat16(multiply: Evaluate, problem: Problem, operands: Operands) -> list[jax.Array]:
     """The results of an int8 problem, given a function that evaluates bfloat16 ones."""
-    factors, sizes = select(operands, "a", "b"), sizes_of(operands)
+    factors, sizes = subset(operands, "a", "b"), sizes_of(operands)
     in_bfloat16 = dataclasses.replace(
         problem.bare(factors, F32), alpha=1.0, dtypes=(BF16, BF16), precision=lax.Precision.DEFAULT
     )
 
     def product(factors: Operands) -> jax.Array:
-        converted = {name: Labelled(x.array.astype(BF16), x.axes) for name, x in factors.items()}
+        converted = {name: x.with_array(x.array.astype(BF16)) for name, x in factors.items()}
         return multiply(in_bfloat16, converted)[0].astype(I32)
 
     k_axes = contracted(operands, problem.out_axes)
-    k = extent(k_axes, sizes)
+    k = flat_size(k_axes, sizes)
     if isinstance(k, int) and k <= _CHUNK:
-        return reference.finish(problem, Labelled(product(factors), in_bfloat16.out_axes), operands)
+        return reference.apply_epilogue(
+            problem, Labelled(product(factors), in_bfloat16.out_axes), operands
+        )
 
     def chunks(operand: Labelled) -> Labelled:
-        """The chunks lie along a new first axis, which `scan` takes away again."""
+        """Splits K into chunks along a new first axis. It has no label, as `scan` removes it."""
         free = "".join(label for label in operand.labels if label not in k_axes)
         shape, count = [sizes[label] for label in free], ceil_div(k, _CHUNK)
-        rows = pad_axis(operand.spread(free + k_axes, sizes).reshape(*shape, k), -1, count * _CHUNK)
-        return Labelled(jnp.moveaxis(rows.reshape(*shape, count, _CHUNK), -2, 0), free + "k")
+        rows = pad_axis(
+            operand.arrange(free + k_axes, sizes).reshape(*shape, k), -1, count * _CHUNK
+        )
+        return Labelled(jnp.moveaxis(rows.reshape(*shape, count, _CHUNK), -2, 0), free + k_axes[0])
 
     shape = [sizes[label] for label in in_bfloat16.out_axes]
     total, _ = lax.scan(
@@ -53,4 +57,4 @@ def through_bfloat16(multiply: Evaluate, problem: Problem, operands: Operands) -
         jnp.zeros_like(operands["a"].array, I32, shape),
         {name: chunks(operand) for name, operand in factors.items()},
     )
-    return reference.finish(problem, Labelled(total, in_bfloat16.out_axes), operands)
+    return reference.apply_epilogue(problem, Labelled(total, in_bfloat16.out_axes), operands)

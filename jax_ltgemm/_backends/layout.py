@@ -1,4 +1,4 @@
-"""Sorts a problem's labels into batch, rows, columns and depth so that no operand has to move."""
+"""Groups a product's labels into batch, M, N and K, if possible so that no operand is copied."""
 
 import dataclasses
 import itertools
@@ -9,12 +9,13 @@ from jax_ltgemm._core.problem import Operands, contracted
 
 @dataclasses.dataclass(frozen=True)
 class Layout:
-    """The product as `x[*batch, rows, depth] @ w[*batch, depth, columns]`.
+    """The product as `x[*batch, rows, k_axes] @ w[*batch, k_axes, columns]`.
 
     Each string is a group of labels that is flattened into one axis. Axes of length 1 are left out.
 
     Attributes:
-        x, w: Which of `a` and `b` takes each part.
+        x, w: Which of `a` and `b` is the left matrix, and which the right.
+        x_transposed, w_transposed: That matrix is stored with its two axes swapped.
     """
 
     x: str
@@ -22,9 +23,18 @@ class Layout:
     batch: tuple[str, ...]
     rows: str
     columns: str
-    depth: str
+    k_axes: str
     x_transposed: bool
     w_transposed: bool
+
+    @property
+    def x_matrix(self) -> tuple[str, str]:
+        """The last two axes of `x`, as it is stored."""
+        return (self.k_axes, self.rows) if self.x_transposed else (self.rows, self.k_axes)
+
+    @property
+    def w_matrix(self) -> tuple[str, str]:
+        return (self.columns, self.k_axes) if self.w_transposed else (self.k_axes, self.columns)
 
     @property
     def result_axes(self) -> str:
@@ -32,44 +42,47 @@ class Layout:
 
 
 def choose_layout(operands: Operands, out_axes: str, *, k_last: bool) -> Layout:
-    """With `k_last`, both operands get the depth as their last axis, even if that takes a copy."""
+    """With `k_last`, both operands get K as their last axis, even if that takes a copy."""
     a, b = operands["a"], operands["b"]
     axes = "".join(label for label in out_axes if label in a.varies | b.varies)
     # Columns are contiguous in the result, so `w` is the operand that owns its last axis.
     x_name, w_name = "ba" if axes[-1:] in a.varies - b.varies else "ab"
     x, w = operands[x_name], operands[w_name]
 
-    depth = _depth(x, w, contracted(operands, out_axes))
-    rows, x_k_last = _matrix_axes(x, w, depth, axes, k_last)
-    columns, w_k_last = _matrix_axes(w, x, depth, axes, k_last)
+    k_axes = _order_k_axes(x, w, contracted(operands, out_axes))
+    rows, x_k_last = _matrix_axes(x, w, k_axes, axes, k_last)
+    columns, w_k_last = _matrix_axes(w, x, k_axes, axes, k_last)
     if rows and w_k_last and columns[-1:] == axes[-1:]:
         # A stack of weights stays a batch: as further columns it would come out transposed.
         while not axes.endswith(columns):
             columns = columns[1:]
 
-    # The batch keeps the order of an operand that has all its axes. The result can then move.
+    # The batch axes keep the order of an operand that has them all, so that it needs no copy. If
+    # the result wants another order, the result is transposed instead.
     batch_labels = set(axes) - set(rows + columns)
-    order = next(o for o in (w.long_axes, x.long_axes, axes) if batch_labels.issubset(o))
+    order = next(o for o in (w.non_unit_axes, x.non_unit_axes, axes) if batch_labels.issubset(o))
     # Neighbouring batch axes share a stride if they belong to the same operands.
     rest = (label for label in order if label in batch_labels)
     groups = itertools.groupby(rest, lambda label: (label in x.varies, label in w.varies))
     batch = tuple("".join(group) for _, group in groups)
-    return Layout(x_name, w_name, batch, rows, columns, depth, not x_k_last, w_k_last)
+    return Layout(x_name, w_name, batch, rows, columns, k_axes, not x_k_last, w_k_last)
 
 
-def _depth(x: Labelled, w: Labelled, labels: str) -> str:
-    """The contracted labels, in the order of an operand that keeps them together if one does."""
-    in_x, in_w = ("".join(label for label in each.long_axes if label in labels) for each in (x, w))
-    return in_x if in_x in x.long_axes else in_w
+def _order_k_axes(x: Labelled, w: Labelled, labels: str) -> str:
+    """Orders the contracted labels as `x` does if they are adjacent there, and else as `w` does."""
+    in_x, in_w = (
+        "".join(label for label in each.non_unit_axes if label in labels) for each in (x, w)
+    )
+    return in_x if in_x in x.non_unit_axes else in_w
 
 
 def _matrix_axes(
-    operand: Labelled, other: Labelled, depth: str, order: str, k_last: bool
+    operand: Labelled, other: Labelled, k_axes: str, order: str, k_last: bool
 ) -> tuple[str, bool]:
-    """The operand's own labels that lie beside the depth in memory, and whether that comes last."""
-    own, axes = operand.varies - other.varies, operand.long_axes
-    if depth in axes:
-        before, after = axes.split(depth) if depth else (axes, "")
+    """The labels that form a matrix with K in the operand's memory, and whether K comes last."""
+    own, axes = operand.varies - other.varies, operand.non_unit_axes
+    if k_axes in axes:
+        before, after = axes.split(k_axes) if k_axes else (axes, "")
         if after and own.issuperset(after) and not k_last:
             return after, False
         beside = before[len(before.rstrip("".join(own))) :]

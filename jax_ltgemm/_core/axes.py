@@ -1,7 +1,13 @@
 """Arrays whose axes carry one-letter labels, as in an einsum.
 
-A label that the result lacks is contracted, and `_` is an axis of length 1 that broadcasts. With
-scales, the matrix axes are `m`, `n` and `k`; `M`, `N` and `K` are the same in blocks of 128.
+Every product is described by such labels, so transposes, batch axes and `vmap` move no data:
+
+- A label that the operands have and the result lacks is contracted.
+- `_` is an axis of length 1 that broadcasts.
+- An upper-case label counts blocks of the lower-case axis. With blocks of 128, a scale labelled
+  `mK` has one value for each row and each 128 elements of `k`.
+
+The letters themselves mean nothing, but by convention a matrix product is `mk,kn->mn`.
 """
 
 import dataclasses
@@ -13,18 +19,100 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-BLOCK = 128
+BLOCK = 128  # The block size of cuBLASLt's scales, and so of the public functions.
 UNIT = "_"
 MAX_LENGTH = 2**31 - 1
 
 Size = Any  # An int, or a symbolic dimension under jax.export.
-Sizes = Mapping[str, Size]
+Sizes = Mapping[str, Size]  # The length of each label's axis.
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Labelled:
+    """An array with a label for each axis.
+
+    Attributes:
+        block: How many elements each index of an upper-case axis stands for.
+    """
+
+    array: jax.Array
+    axes: str = dataclasses.field(metadata={"static": True})
+    block: int = dataclasses.field(default=BLOCK, metadata={"static": True})
+
+    @property
+    def labels(self) -> str:
+        """The axes without those that broadcast."""
+        return self.axes.replace(UNIT, "")
+
+    @property
+    def non_unit_axes(self) -> str:
+        """The labels of the axes whose length is not 1."""
+        return "".join(a for a, size in zip(self.axes, self.array.shape, strict=True) if size != 1)
+
+    @property
+    def varies(self) -> set[str]:
+        """The lower-case labels along which values can differ, by element or by block."""
+        return set(self.non_unit_axes.lower())
+
+    def length(self, label: str) -> Size:
+        return self.array.shape[self.axes.index(label)]
+
+    def with_array(self, array: jax.Array) -> "Labelled":
+        return dataclasses.replace(self, array=array)
+
+    def arrange(self, target: str, sizes: Sizes) -> jax.Array:
+        """Transposes the array to the axes of `target`, adding those that it lacks with length 1.
+
+        Blocks are repeated to full length unless `target` has their upper-case label. Axes that
+        `target` lacks are dropped, and must have length 1.
+        """
+        array, axes = self.array, list(self.axes)
+        for index, label in enumerate(self.axes):
+            if label.isupper() and label.lower() in target:
+                axes[index] = label.lower()
+                repeated = jnp.repeat(array, self.block, index)
+                array = jax.lax.slice_in_dim(repeated, 0, sizes[label.lower()], axis=index)
+        array = array.squeeze([i for i, label in enumerate(axes) if label not in target])
+        axes = [label for label in axes if label in target]
+        array = array.transpose([axes.index(label) for label in target if label in axes])
+        return jnp.expand_dims(array, [i for i, label in enumerate(target) if label not in axes])
+
+    def merge_axes(self, groups: Sequence[str], sizes: Sizes) -> jax.Array:
+        """Makes one axis of each group of labels. It has length 1 if the array is constant."""
+        varying = [group if self.varies & set(group.lower()) else "" for group in groups]
+        target = "".join(varying)
+        array = jnp.broadcast_to(self.arrange(target, sizes), [sizes[label] for label in target])
+        return array.reshape([flat_size(group, sizes) for group in varying])
 
 
 def fresh_labels(used: str = "") -> Iterator[str]:
-    """Labels that are not in `used`, nor among those of a matrix."""
-    letters = filter(str.islower, map(chr, itertools.count()))
+    """Yields labels for batch axes: any but `m`, `n`, `k` and those in `used`."""
+    characters = map(chr, itertools.count())
+    letters = (x for x in characters if x.upper() != x and x.upper().lower() == x)
     return (label for label in letters if label not in "mnk" + used)
+
+
+def new_labels(count: int) -> str:
+    return "".join(itertools.islice(fresh_labels(), count))
+
+
+def label_sizes(
+    arrays: Iterable[tuple[str, Sequence[Size]]], block: int = BLOCK
+) -> dict[str, Size]:
+    """The length of each axis, in elements and in blocks, given each array's labels and shape."""
+    sizes = {
+        label: size
+        for axes, shape in arrays
+        for label, size in zip(axes, shape, strict=True)
+        if label.islower()
+    }
+    return sizes | {label.upper(): ceil_div(size, block) for label, size in sizes.items()}
+
+
+def flat_size(labels: Iterable[str], sizes: Sizes) -> Size:
+    """The length of these axes when they are flattened into one."""
+    return math.prod(sizes[label] for label in labels)
 
 
 def ceil_div(size: Size, divisor: int) -> Size:
@@ -33,73 +121,6 @@ def ceil_div(size: Size, divisor: int) -> Size:
 
 def round_up(size: Size, multiple: int) -> Size:
     return ceil_div(size, multiple) * multiple
-
-
-def extent(labels: Iterable[str], sizes: Sizes) -> Size:
-    """The length of these axes when they are flattened into one."""
-    return math.prod(sizes[label] for label in labels)
-
-
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
-class Labelled:
-    array: jax.Array
-    axes: str = dataclasses.field(metadata={"static": True})
-
-    @property
-    def labels(self) -> str:
-        return self.axes.replace(UNIT, "")
-
-    @property
-    def long_axes(self) -> str:
-        """The labels of the axes whose length is not 1."""
-        return "".join(a for a, size in zip(self.axes, self.array.shape, strict=True) if size != 1)
-
-    @property
-    def varies(self) -> set[str]:
-        """The labels along which values can differ, by element or by block."""
-        return set(self.long_axes.lower())
-
-    def length(self, label: str) -> Size:
-        return self.array.shape[self.axes.index(label)]
-
-    def spread(self, target: str, sizes: Sizes) -> jax.Array:
-        """The array with the axes of `target`, of length 1 where it has no such axis.
-
-        Blocks are repeated to full length unless `target` names them. Axes that `target` lacks
-        must have length 1.
-        """
-        array, axes = self.array, list(self.axes)
-        for index, label in enumerate(self.axes):
-            if label.isupper() and label.lower() in target:
-                axes[index] = label.lower()
-                array = _repeat_blocks(array, index, sizes[label.lower()])
-        array = array.squeeze([i for i, label in enumerate(axes) if label not in target])
-        axes = [label for label in axes if label in target]
-        array = array.transpose([axes.index(label) for label in target if label in axes])
-        return jnp.expand_dims(array, [i for i, label in enumerate(target) if label not in axes])
-
-    def fold(self, groups: Sequence[str], sizes: Sizes) -> jax.Array:
-        """The array with one axis for each group of labels, of length 1 where it does not vary."""
-        varying = [group if self.varies & set(group.lower()) else "" for group in groups]
-        target = "".join(varying)
-        array = jnp.broadcast_to(self.spread(target, sizes), [sizes[label] for label in target])
-        return array.reshape([extent(group, sizes) for group in varying])
-
-
-def _repeat_blocks(array: jax.Array, axis: int, length: Size) -> jax.Array:
-    return jax.lax.slice_in_dim(jnp.repeat(array, BLOCK, axis), 0, length, axis=axis)
-
-
-def measure(operands: Iterable[tuple[str, Sequence[Size]]]) -> dict[str, Size]:
-    """The length of each label, from pairs of labels and shape."""
-    sizes = {
-        label: size
-        for axes, shape in operands
-        for label, size in zip(axes, shape, strict=True)
-        if label.islower()
-    }
-    return sizes | {label.upper(): ceil_div(sizes.get(label, 1), BLOCK) for label in "mnk"}
 
 
 def pad_axis(array: jax.Array, axis: int, length: Size) -> jax.Array:

@@ -17,19 +17,21 @@ COMPLEX = (C64, C128)
 OPERAND_TYPES = (F64, F32, *SIXTEEN_BIT, *COMPLEX, *EIGHT_BIT)
 RESULT_TYPES = (*OPERAND_TYPES, I32)
 
+FLOAT16_MAX = 65504.0
 
-def widen(*dtypes: np.dtype) -> np.dtype:
-    """The narrowest of float32, float64, complex64 and complex128 that stands for all `dtypes`."""
+
+def at_least_f32(*dtypes: np.dtype) -> np.dtype:
+    """Promotes the types to one of float32, float64, complex64 and complex128."""
     return np.result_type(F32, *(dtype for dtype in dtypes if dtype in (F64, *COMPLEX)))
 
 
-def holds(wide: np.dtype, narrow: np.dtype) -> bool:
-    """Whether every value of type `narrow` is also one of the floating type `wide`."""
-    if narrow in EIGHT_BIT:
-        return wide == narrow or wide not in EIGHT_BIT
-    if narrow in SIXTEEN_BIT:
-        return wide == narrow or wide.itemsize > 2
-    return wide not in (*EIGHT_BIT, BF16) and np.can_cast(narrow, wide)
+def can_represent(target: np.dtype, source: np.dtype) -> bool:
+    """Whether the floating type `target` holds every value of type `source` exactly."""
+    if source in EIGHT_BIT:
+        return target == source or target not in EIGHT_BIT
+    if source in SIXTEEN_BIT:
+        return target == source or target.itemsize > 2
+    return target not in (*EIGHT_BIT, BF16) and np.can_cast(source, target)
 
 
 def saturating_cast(y: jax.Array, dtype: np.dtype) -> jax.Array:
@@ -44,5 +46,5 @@ def saturating_cast(y: jax.Array, dtype: np.dtype) -> jax.Array:
 
 
 def as_weakly_typed(x: jax.Array) -> jax.Array:
-    """The same values, which promote as a Python number does."""
+    """Marks the array as weakly typed, so that it promotes as a Python number does."""
     return jax.lax.convert_element_type_p.bind(x, new_dtype=x.dtype, weak_type=True, sharding=None)

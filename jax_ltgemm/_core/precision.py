@@ -1,4 +1,4 @@
-"""From `lax.dot_general`'s `precision` to cuBLAS's compute types.
+"""Translates `lax.dot_general`'s `precision` argument into cuBLAS's compute types.
 
 The argument cannot simply be forwarded to XLA: the CPU refuses several presets, and the GPU
 accumulates FP8 fast by default.
@@ -26,8 +26,8 @@ from jax_ltgemm._core.dtypes import (
     I8,
     I32,
     SIXTEEN_BIT,
-    holds,
-    widen,
+    at_least_f32,
+    can_represent,
 )
 
 Preset = lax.DotAlgorithmPreset
@@ -52,7 +52,7 @@ _PRESET_COMPUTE: dict[Preset, Compute] = {
     Preset.F64_F64_F64: "64F",
 }
 
-PRESETS = tuple(_PRESET_COMPUTE)  # Those that name the type to multiply in.
+PRESETS = tuple(_PRESET_COMPUTE)  # The presets that fix the type of the operands.
 
 # What the operands of these compute types are rounded to.
 SIXTEEN_BIT_ROUNDING: dict[Compute, np.dtype] = {"32F_FAST_16F": F16, "32F_FAST_16BF": BF16}
@@ -85,11 +85,11 @@ class Arithmetic:
         """The type of the sums, which cuBLASLt also wants for alpha and beta."""
         if self.compute == "16F":
             return F16
-        return I32 if self.compute == "32I" else widen(*self.dtypes)
+        return I32 if self.compute == "32I" else at_least_f32(*self.dtypes)
 
 
 def parse_precision(precision: object) -> Precision:
-    """One value for each meaning of `precision`; `None` reads `jax.default_matmul_precision`."""
+    """Normalises the many spellings of `precision`. `None` reads JAX's default precision."""
     if precision is None:
         precision = jax.default_matmul_precision.value or "default"
     if isinstance(precision, str) and precision in Preset.__members__:
@@ -134,20 +134,20 @@ def under_recipe(precision: Precision) -> lax.Precision:
 
 
 def for_scaled_operands(precision: Precision, dtypes: tuple[np.dtype, np.dtype]) -> Precision:
-    """Scales are applied after the sum, so until then float16's range is too small.
+    """Replaces a float16 preset by one with at least its digits, and with float32's range.
 
-    The presets that replace float16's have at least its digits, and float32's range.
+    Scales are applied after the sum, and the unscaled sum could overflow float16.
     """
     if precision not in (Preset.F16_F16_F16, Preset.F16_F16_F32):
         return precision
-    return Preset.F16_F16_F32 if holds(F16, dtypes[0]) else Preset.TF32_TF32_F32
+    return Preset.F16_F16_F32 if can_represent(F16, dtypes[0]) else Preset.TF32_TF32_F32
 
 
 def choose_arithmetic(precision: Precision, dtypes: tuple[np.dtype, np.dtype]) -> Arithmetic:
     """The arithmetic for operands that have one type, or are both FP8."""
     dtype = dtypes[0]
     if dtype == I8:
-        return Arithmetic("32I", dtypes)  # Exact, so it meets every request.
+        return Arithmetic("32I", dtypes)  # It is exact, so it satisfies any precision.
     if precision in _PRESET_COMPUTE:
         compute, stored = _apply_preset(_PRESET_COMPUTE[precision], dtype)
         return Arithmetic(compute, (stored, stored))
@@ -166,12 +166,12 @@ def _apply_preset(compute: Compute, dtype: np.dtype) -> tuple[Compute, np.dtype]
     if compute == "16F":
         return compute, F16
     if dtype in (*SIXTEEN_BIT, *EIGHT_BIT):
-        # The FAST types are for float32 operands only. FP8 is widened, exactly, because its own
-        # kernels accumulate in less than float32.
+        # The FAST types are for float32 operands only. FP8 is converted to 16 bits, which is
+        # exact, because the FP8 kernels accumulate in less than float32.
         return "32F", SIXTEEN_BIT_ROUNDING.get(compute, dtype if dtype in SIXTEEN_BIT else BF16)
     return compute, F32
 
 
-def types_for(precision: Precision) -> contextlib.AbstractContextManager[object]:
-    """As in `lax.dot_general`, the F64_F64_F64 preset works with 64-bit types switched off."""
+def x64_context(precision: Precision) -> contextlib.AbstractContextManager[object]:
+    """Enables 64-bit types for F64_F64_F64, which `lax.dot_general` accepts even without them."""
     return jax.enable_x64(True) if precision is Preset.F64_F64_F64 else contextlib.nullcontext()

@@ -1,98 +1,107 @@
-"""`Problem`: everything about one product that is known while tracing, except its sizes."""
+"""`Problem` and `Operands`: a product's static options, and its named and labelled arrays."""
 
 import dataclasses
+import enum
 from collections.abc import Callable, Mapping, Sequence
-from typing import Literal
+from typing import Any, Literal
 
 import jax
 import numpy as np
 
-from jax_ltgemm._core.axes import Labelled, Size, measure
-from jax_ltgemm._core.dtypes import F32, I32, widen
+from jax_ltgemm._core.activations import Activation
+from jax_ltgemm._core.axes import BLOCK, Labelled, Size, label_sizes
+from jax_ltgemm._core.dtypes import F32, I32, at_least_f32
 from jax_ltgemm._core.precision import Arithmetic, Precision, choose_arithmetic
 from jax_ltgemm._core.tuning import Tuning
 
-FusedActivation = Literal["relu", "gelu"]
-Implementation = Literal["cublaslt", "xla"]
-
-# By `gemm`'s argument names. Only `a` and `b` are always present. Derivatives add two more:
-# `a` is multiplied by GELU's slope at `a_gelu`, and the result by its slope at `out_gelu`.
-# Recipes have more of their own, which `_fp8/gated.py` and `_fp8/tangent.py` describe.
+Implementation = Literal["cuda", "cublaslt", "xla"]
 Operands = Mapping[str, Labelled]
 
-# The operands that multiply the product.
+# Every name that an operand may have. Below, f is `Problem.hidden_activation`.
+OPERAND_NAMES = {
+    # `gemm`'s arguments. Only `a` and `b` are always present.
+    *("a", "b", "c", "bias", "alpha", "beta", "a_scale", "b_scale", "out_scale"),
+    # In the derivatives of `mlp`: `a`, or the result, is multiplied by f' at this array.
+    *("a_preactivation", "out_preactivation"),
+    # In `gated_mlp` under a recipe. Its first product has two weights, `b` for the up projection
+    # and `b_gate`. Its second quantises `a_up * f(a_gate)` in place of `a`.
+    *("b_gate", "a_up", "a_gate"),
+    # In the tangent of a product under a recipe: what the forward pass saved of each operand and,
+    # for the first product of `gated_mlp`, its two projections.
+    *("saved_a", "saved_b", "saved_b_gate", "out_gate", "out_up"),
+    *("saved_a_scale", "saved_b_scale", "saved_b_gate_scale"),
+}
+
+# The operands that multiply the product of `a` and `b`.
 FACTORS = ("a_scale", "b_scale", "alpha")
 
 
-@dataclasses.dataclass(frozen=True)
+class Purpose(enum.Enum):
+    """Where a problem comes from, which `explain` uses to say why it is not what was asked for."""
+
+    AS_CALLED = enum.auto()
+    BEFORE_FUNCTION = enum.auto()  # It gives the argument of a caller's own activation.
+    BEFORE_EPILOGUE = enum.auto()  # It gives the bare product, which a derivative needs.
+    GRADIENT = enum.auto()  # It is the transpose of another product.
+    PARTIAL_SUM = enum.auto()  # It is one device's share of a sharded contraction.
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class Problem:
-    """The one parameter of the primitive.
+    """Everything about a product that is known while tracing and is not in its operands.
 
     Attributes:
-        operand_axes: The name and the axis labels of each operand, in the primitive's order.
         out_axes: The labels of the result.
-        amax_axes: The labels of amax, which has one for each `vmap`. `None` if it is not wanted.
-        alpha, beta, out_scale: Factors known on the host. An operand of the same name multiplies
-            them further.
         dtypes: The types of `a` and `b` after promotion.
         epilogue_dtype: The type of all arithmetic after the product.
-        out_cuts: The explicit mesh axes that split the result's labels.
-        aux: The activation's argument is a further result, for its derivative.
-        is_gradient: The product comes from transposing another.
-        gating: The activation of the gated MLP that the product is part of, under a recipe.
-        remark: For `explain`: why this problem is less than, or other than, the caller asked for.
+        alpha, beta, out_scale: Factors that are Python numbers. An operand of the same name
+            multiplies them further.
+        amax_axes: The labels of amax, which has one for each `vmap`. `None` if it is not wanted.
+        returns_preactivation: The activation's argument is a further result, for its derivative.
+        hidden_activation: The activation of the MLP that this product is part of. See
+            `OPERAND_NAMES`.
+        out_partition: The explicit mesh axes that shard each of the result's labels.
     """
 
-    operand_axes: tuple[tuple[str, str], ...]
     out_axes: str
-    amax_axes: str | None
-    alpha: complex
-    beta: complex
-    out_scale: complex
-    activation: FusedActivation | None
     dtypes: tuple[np.dtype, np.dtype]
     epilogue_dtype: np.dtype
     out_dtype: np.dtype
     precision: Precision
     implementation: Implementation | None
     tuning: Tuning | None
-    out_cuts: tuple[tuple[str, tuple[str, ...]], ...] = ()
-    aux: bool = False
-    is_gradient: bool = False
-    weak_type: bool = False
-    gating: str | None = None
-    remark: str = ""
+    alpha: complex = 1.0
+    beta: complex = 1.0
+    out_scale: complex = 1.0
+    activation: Activation | None = None
+    amax_axes: str | None = None
+    returns_preactivation: bool = False
+    hidden_activation: Activation | None = None
+    out_partition: tuple[tuple[str, tuple[str, ...]], ...] = ()
+    purpose: Purpose = Purpose.AS_CALLED
 
     @property
     def arithmetic(self) -> Arithmetic:
         return choose_arithmetic(self.precision, self.dtypes)
 
     @property
+    def insists_on_a_kernel(self) -> bool:
+        """Whether the caller wants a back end even where XLA would be faster."""
+        picks_algorithm = self.tuning is not None and self.tuning.algorithm is not None
+        return self.implementation in ("cuda", "cublaslt") or picks_algorithm
+
+    @property
     def results(self) -> dict[str, tuple[str, np.dtype]]:
-        """The labels and the type of each result, in the primitive's order."""
+        """The labels and the type of each result, in the order in which they are returned."""
         results = {"out": (self.out_axes, self.out_dtype)}
         if self.amax_axes is not None:
             results["amax"] = self.amax_axes, F32
-        if self.aux:
-            results["aux"] = results["out"]
+        if self.returns_preactivation:
+            results["preactivation"] = results["out"]
         return results
 
-    def label(self, arrays: Sequence[jax.Array]) -> Operands:
-        """Gives the primitive's operands their names and labels."""
-        pairs = zip(self.operand_axes, arrays, strict=True)
-        return {name: Labelled(array, axes) for (name, axes), array in pairs}
-
-    def with_operands(self, operands: Operands) -> "Problem":
-        axes = tuple((name, operand.axes) for name, operand in operands.items())
-        return dataclasses.replace(self, operand_axes=axes)
-
-    def with_more(self, *names: str, like: str) -> "Problem":
-        """With further operands at the end, which have the labels of an earlier one."""
-        more = ((name, dict(self.operand_axes)[like]) for name in names)
-        return dataclasses.replace(self, operand_axes=(*self.operand_axes, *more))
-
     def bare(self, operands: Operands, out_dtype: np.dtype) -> "Problem":
-        """The product of these operands, with no epilogue but the host's `alpha`."""
+        """The problem of multiplying these operands, with no epilogue except a Python `alpha`."""
         labels = "".join(operand.axes for operand in operands.values())
         return dataclasses.replace(
             self,
@@ -101,17 +110,27 @@ class Problem:
             beta=1.0,
             out_scale=1.0,
             activation=None,
-            epilogue_dtype=I32 if out_dtype == I32 else widen(*self.dtypes, out_dtype),
+            epilogue_dtype=I32 if out_dtype == I32 else at_least_f32(*self.dtypes, out_dtype),
             out_dtype=out_dtype,
-            aux=False,
+            returns_preactivation=False,
         )
 
 
-# Gives a problem's results. It goes by the operands' own labels, not by `operand_axes`.
+# A function that computes a problem's results.
 Evaluate = Callable[[Problem, Operands], Sequence[jax.Array]]
 
+# The names and labels of some operands, without their arrays. JAX's primitives take flat lists of
+# arrays, and `structure.unflatten(arrays)` makes `Operands` of such a list again.
+Structure = Any  # A `jax.tree_util.PyTreeDef`.
 
-def select(operands: Operands, *names: str) -> Operands:
+
+def flatten_operands(operands: Operands) -> tuple[list[jax.Array], Structure]:
+    assert operands.keys() <= OPERAND_NAMES, operands.keys() - OPERAND_NAMES
+    return jax.tree.flatten(dict(operands))
+
+
+def subset(operands: Operands, *names: str) -> Operands:
+    """Those of the named operands that are present."""
     return {name: operands[name] for name in names if name in operands}
 
 
@@ -119,5 +138,15 @@ def contracted(operands: Operands, out_axes: str) -> str:
     return "".join(label for label in operands["a"].labels if label not in out_axes)
 
 
+def has_out_scale(problem: Problem, operands: Operands) -> bool:
+    return "out_scale" in operands or problem.out_scale != 1
+
+
+def block_size(operands: Operands) -> int:
+    """The block size of the scales that have blocks. Those of one product share it."""
+    (size,) = {x.block for x in operands.values() if x.axes != x.axes.lower()} or {BLOCK}
+    return size
+
+
 def sizes_of(operands: Operands) -> dict[str, Size]:
-    return measure((operand.axes, operand.array.shape) for operand in operands.values())
+    return label_sizes(((x.axes, x.array.shape) for x in operands.values()), block_size(operands))

@@ -1,8 +1,7 @@
-"""The definition of `gemm` in plain JAX. It also finishes whatever cuBLASLt leaves unfused."""
+"""The definition of `gemm` in plain JAX. It also applies whatever a back end leaves unfused."""
 
 import dataclasses
 import functools
-import math
 from typing import Any
 
 import jax
@@ -17,85 +16,80 @@ from jax_ltgemm._core.dtypes import (
     F16,
     F32,
     F64,
+    FLOAT16_MAX,
     FP8,
     I8,
     I32,
+    at_least_f32,
     saturating_cast,
-    widen,
 )
 from jax_ltgemm._core.precision import FP8_PRESETS, SIXTEEN_BIT_ROUNDING, Compute, Preset
-from jax_ltgemm._core.problem import FACTORS, Operands, Problem, sizes_of
-
-ACTIVATIONS = {"relu": jax.nn.relu, "gelu": jax.nn.gelu}
-# Beyond this magnitude, GELU's derivative is exactly 0 or 1 even in float64.
-_GELU_IS_FLAT = 30.0
-_FLOAT16_MAX = 65504.0
-
-# With `gelu_slope` as its derivative, since JAX's own is NaN for huge arguments.
-gelu = jax.custom_jvp(lambda z: jax.nn.gelu(z))
-gelu.defjvps(lambda tangent, _, z: tangent * gelu_slope(z))
+from jax_ltgemm._core.problem import FACTORS, Operands, Problem, contracted, sizes_of
 
 
-def evaluate(problem: Problem, operands: Operands, out_sharding: Any = None) -> list[jax.Array]:
-    """The problem's results."""
-    problem, operands = dequantize(problem, apply_a_gelu(operands))
-    return finish(problem, _multiply(problem, operands, out_sharding), operands)
+def gemm(problem: Problem, operands: Operands, out_sharding: Any = None) -> list[jax.Array]:
+    """Computes the problem's results."""
+    problem, operands = dequantize(problem, apply_input_derivative(problem, operands))
+    return apply_epilogue(problem, _multiply(problem, operands, out_sharding), operands)
 
 
-def gelu_slope(z: jax.Array) -> jax.Array:
-    """The tanh form is `z * sigmoid(u)`. Spelled so, its slope loses no digits in the tails."""
-    if z.dtype not in COMPLEX:
-        z = jnp.clip(z, -_GELU_IS_FLAT, _GELU_IS_FLAT)
-    c = math.sqrt(8 / math.pi)
-    u, du = c * z * (1 + 0.044715 * z**2), c * (1 + 3 * 0.044715 * z**2)
-    return lax.logistic(u) + lax.logistic(u) * lax.logistic(-u) * z * du
-
-
-def apply_a_gelu(operands: Operands) -> Operands:
-    """The same operands, with GELU's slope at `a_gelu` multiplied into `a`."""
-    if "a_gelu" not in operands:
+def apply_input_derivative(problem: Problem, operands: Operands) -> Operands:
+    """Removes `a_preactivation`, and multiplies `a` by the hidden activation's derivative there."""
+    if "a_preactivation" not in operands:
         return operands
+    assert problem.hidden_activation
     sizes, operands = sizes_of(operands), dict(operands)
-    a, z = operands["a"], operands.pop("a_gelu")
-    slope = Labelled(gelu_slope(z.array.astype(widen(z.array.dtype))), z.axes)
-    product = times(a, slope, widen(a.array.dtype, z.array.dtype), sizes)
-    return operands | {"a": Labelled(product.array.astype(a.array.dtype), product.axes)}
+    a, z = operands["a"], operands.pop("a_preactivation")
+    axes = _joint_axes(a, z)
+    product = problem.hidden_activation.times_derivative(*(x.arrange(axes, sizes) for x in (a, z)))
+    return operands | {"a": Labelled(product, axes)}
 
 
-def times(data: Labelled, factor: Labelled, dtype: np.dtype, sizes: Sizes) -> Labelled:
-    axes = "".join(label for label in factor.labels.lower() if label not in data.axes) + data.labels
-    x, y = (each.spread(axes, sizes).astype(dtype) for each in (data, factor))
+def apply_scale(data: Labelled, scale: Labelled, dtype: np.dtype, sizes: Sizes) -> Labelled:
+    """Multiplies the two elementwise, in `dtype`."""
+    axes = _joint_axes(data, scale)
+    x, y = (each.arrange(axes, sizes).astype(dtype) for each in (data, scale))
     return Labelled(x * y, axes)
 
 
-def scaled_along_k(operands: Operands) -> list[str]:
-    """Which of `a` and `b` have a scale that cannot be applied after the product."""
+def _joint_axes(data: Labelled, factor: Labelled) -> str:
+    """The data's axes, after any that only the factor has because `vmap` maps it alone."""
+    return "".join(x for x in factor.labels.lower() if x not in data.axes) + data.labels
+
+
+def scaled_along_k(problem: Problem, operands: Operands) -> list[str]:
+    """Which of `a` and `b` have a scale that varies along a contracted axis.
+
+    Such a scale cannot be applied after the product.
+    """
+    k_axes = set(contracted(operands, problem.out_axes))
     scales = {name: operands.get(f"{name}_scale") for name in "ab"}
-    return [name for name, scale in scales.items() if scale and "k" in scale.varies]
+    return [name for name, scale in scales.items() if scale and k_axes & scale.varies]
 
 
 def dequantize(problem: Problem, operands: Operands) -> tuple[Problem, Operands]:
     """The same problem, with the scales that vary along K multiplied into their operands."""
-    names = scaled_along_k(operands)
+    names = scaled_along_k(problem, operands)
     if not names:
         return problem, operands
-    sizes, wide, operands = sizes_of(operands), widen(*problem.dtypes), dict(operands)
+    sizes, dtype, operands = sizes_of(operands), at_least_f32(*problem.dtypes), dict(operands)
     for name in names:
-        operands[name] = times(operands[name], operands.pop(f"{name}_scale"), wide, sizes)
+        operands[name] = apply_scale(operands[name], operands.pop(f"{name}_scale"), dtype, sizes)
 
     precision = problem.precision
-    if problem.dtypes[0] != wide and precision in (lax.Precision.DEFAULT, *FP8_PRESETS):
-        # Narrow operands multiply exactly, so TF32 is used only where the result cannot show it.
+    if problem.dtypes[0] != dtype and precision in (lax.Precision.DEFAULT, *FP8_PRESETS):
+        # The caller expects the accuracy of 8- or 16-bit operands, which multiply exactly. So we
+        # allow TF32 only if the result's type is too coarse to show the difference.
         coarse = problem.out_dtype in (BF16, *FP8) and problem.amax_axes is None
         precision = lax.Precision.HIGH if coarse else lax.Precision.HIGHEST
-    return dataclasses.replace(problem, dtypes=(wide, wide), precision=precision), operands
+    return dataclasses.replace(problem, dtypes=(dtype, dtype), precision=precision), operands
 
 
 def _multiply(problem: Problem, operands: Operands, out_sharding: Any) -> Labelled:
     arithmetic, sizes = problem.arithmetic, sizes_of(operands)
     a_axes, b_axes = operands["a"].labels, operands["b"].labels
-    a = operands["a"].spread(a_axes, sizes).astype(arithmetic.dtypes[0])
-    b = operands["b"].spread(b_axes, sizes).astype(arithmetic.dtypes[1])
+    a = operands["a"].arrange(a_axes, sizes).astype(arithmetic.dtypes[0])
+    b = operands["b"].arrange(b_axes, sizes).astype(arithmetic.dtypes[1])
 
     precision = lax.Precision.HIGHEST
     if a.dtype in FP8:
@@ -112,7 +106,7 @@ def _multiply(problem: Problem, operands: Operands, out_sharding: Any) -> Labell
         jnp.einsum,
         f"{a_axes},{b_axes}->{axes}",
         precision=precision,
-        preferred_element_type=I32 if arithmetic.compute == "32I" else widen(a.dtype),
+        preferred_element_type=I32 if arithmetic.compute == "32I" else at_least_f32(a.dtype),
         out_sharding=out_sharding,
     )
     if a.dtype == BF16:
@@ -143,62 +137,63 @@ def _round(x: jax.Array, compute: Compute) -> jax.Array:
     return x.astype(SIXTEEN_BIT_ROUNDING.get(compute, x.dtype))
 
 
-def finish(problem: Problem, product: Labelled, operands: Operands) -> list[jax.Array]:
-    """Applies everything in `operands` but `a` and `b` to their bare product."""
-    sizes, wide = sizes_of(operands), problem.epilogue_dtype
+def apply_epilogue(problem: Problem, product: Labelled, operands: Operands) -> list[jax.Array]:
+    """Gives the problem's results from the bare product, applying every operand but `a` and `b`."""
+    sizes, dtype = sizes_of(operands), problem.epilogue_dtype
 
-    def spread(operand: Labelled) -> jax.Array:
-        return operand.spread(problem.out_axes, sizes).astype(wide)
+    def like_result(operand: Labelled) -> jax.Array:
+        return operand.arrange(problem.out_axes, sizes).astype(dtype)
 
     def addend(name: str) -> jax.Array:
-        return cast_addend(problem, operands[name].spread(problem.out_axes, sizes), wide)
+        return cast_addend(problem, operands[name].arrange(problem.out_axes, sizes), dtype)
 
-    def scale(x: jax.Array, host: complex, *names: str) -> jax.Array:
+    def scale(x: jax.Array, number: complex, *names: str) -> jax.Array:
         for name in names:
             if name in operands:
-                x = x * spread(operands[name])
-        return x if host == 1 else x * np.asarray(host, wide)
+                x = x * like_result(operands[name])
+        return x if number == 1 else x * np.asarray(number, dtype)
 
-    y = scale(spread(product), problem.alpha, *FACTORS)
+    z = scale(like_result(product), problem.alpha, *FACTORS)
     if "c" in operands:
         c = addend("c")
         if "beta" in operands:
             # As in BLAS, a beta of 0 hides NaN and infinity in c.
-            c = jnp.where((spread(operands["beta"]) != 0) | jnp.isfinite(c), c, 0)
-        y = y + scale(c, problem.beta, "beta")
+            c = jnp.where((like_result(operands["beta"]) != 0) | jnp.isfinite(c), c, 0)
+        z = z + scale(c, problem.beta, "beta")
     if "bias" in operands:
-        y = y + addend("bias")
-    if "out_gelu" in operands:
-        y = y * gelu_slope(spread(operands["out_gelu"]))
-    z = y
-    if problem.activation:
-        y = gelu(z) if problem.activation == "gelu" else jax.nn.relu(z)
+        z = z + addend("bias")
+    if "out_preactivation" in operands:
+        assert problem.hidden_activation
+        z = problem.hidden_activation.times_derivative(
+            z, like_result(operands["out_preactivation"])
+        )
+    y = problem.activation(z) if problem.activation else z
 
     results = [saturating_cast(scale(y, problem.out_scale, "out_scale"), problem.out_dtype)]
     if problem.amax_axes is not None:
         within = [i for i, label in enumerate(problem.out_axes) if label not in problem.amax_axes]
-        # A mapped out_scale gives the result an axis that y lacks.
+        # If `vmap` maps out_scale alone, the result has an axis that y lacks.
         results.append(amax(jnp.broadcast_to(y, results[0].shape), within))
-    if problem.aux:
+    if problem.returns_preactivation:
         # cuBLASLt's kernel for GELU's derivative gives NaN for huge arguments.
-        z = z if wide in COMPLEX else jnp.clip(z, -_FLOAT16_MAX, _FLOAT16_MAX)
+        z = z if dtype in COMPLEX else jnp.clip(z, -FLOAT16_MAX, FLOAT16_MAX)
         results.append(z.astype(problem.out_dtype))
     return results
 
 
 def cast_addend(problem: Problem, addend: jax.Array, dtype: np.dtype) -> jax.Array:
-    """Casts `c` or the bias. Before GELU a huge mask stays finite, as GELU of -inf is NaN."""
+    """Casts `c` or the bias. A huge mask stays finite, because GELU and SiLU of -inf are NaN."""
     narrows = addend.dtype in (F32, F64) and addend.dtype.itemsize > dtype.itemsize
-    if problem.activation == "gelu" and narrows:
+    if problem.activation and narrows:
         lowest = float(jnp.finfo(dtype).min)
         addend = jnp.where((addend < lowest) & jnp.isfinite(addend), lowest, addend)
     return addend.astype(dtype)
 
 
 def expose_to_checkify(result: jax.Array) -> jax.Array:
-    """`checkify` looks for NaN only after JAX's own primitives, so one of those reads the result.
+    """Lets `checkify` test the result for NaN, which it does only after JAX's own primitives.
 
-    Nothing uses what that gives, so it is dropped before lowering unless `checkify` adds its test.
+    The multiplication is dead code, and is dropped unless `checkify` adds its test.
     """
     if jnp.issubdtype(result.dtype, jnp.inexact):
         lax.mul(lax.stop_gradient(result), np.ones((), result.dtype))
@@ -207,6 +202,6 @@ def expose_to_checkify(result: jax.Array) -> jax.Array:
 
 def amax(y: jax.Array, axes: list[int] | None = None) -> jax.Array:
     """The largest magnitude as float32: 0 if `y` is empty, NaN if it holds one."""
-    magnitudes = jnp.abs(lax.stop_gradient(y).astype(widen(y.dtype))).astype(F32)
-    # By their bits, because XLA's maximum of floats can lose a NaN.
+    magnitudes = jnp.abs(lax.stop_gradient(y).astype(at_least_f32(y.dtype))).astype(F32)
+    # We compare bit patterns, because XLA's maximum of floats can lose a NaN.
     return jnp.max(magnitudes.view(I32) & 0x7FFFFFFF, axes, initial=0).view(F32)

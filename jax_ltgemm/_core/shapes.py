@@ -1,19 +1,16 @@
 """Checks the shapes of `gemm`'s arguments and labels their axes."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 
-from jax_ltgemm._core.axes import BLOCK, UNIT, Size, ceil_div, fresh_labels
+from jax_ltgemm._core.axes import BLOCK, UNIT, Size, ceil_div, new_labels
 
 Shape = tuple[Size, ...]
-
-# From the shape of each operand to its labels, and those of the result.
-LabelAxes = Callable[[Mapping[str, Shape]], tuple[dict[str, str], str]]
 
 
 def label_matmul(
     shapes: Mapping[str, Shape], transpose_a: bool = False, transpose_b: bool = False
 ) -> tuple[dict[str, str], str]:
-    """Labels axes by the rules of `jnp.matmul`."""
+    """The labels of each array and of the result, by the rules of `jnp.matmul`."""
     a, b = shapes["a"], shapes["b"]
     axes = {
         "a": _matrix_axes("a", a, "mk", transpose_a),
@@ -32,22 +29,22 @@ def label_matmul(
             axes[scale] = scale_axes(name, shapes[scale], shapes[name], axes[name])
 
     batch = _broadcast_batch({name: shapes[name] for name in axes if len(axes[name]) == 2})
-    batch_axes = "".join(label for label, _ in zip(fresh_labels(), batch, strict=False))
+    batch_axes = new_labels(len(batch))
     sizes |= dict(zip(batch_axes, batch, strict=True))
     for name, matrix_axes in axes.items():
         shape = shapes[name]
         leading = shape[: len(shape) - len(matrix_axes)]
-        axes[name] = align(leading, batch_axes, sizes) + matrix_axes
+        axes[name] = broadcast_labels(leading, batch_axes, sizes) + matrix_axes
 
     out_axes = batch_axes + "".join(label for label in "mn" if label in sizes)
     if "c" in shapes:
         _check_c(shapes["c"], tuple(sizes[label] for label in out_axes))
-        axes["c"] = align(shapes["c"], out_axes, sizes)
+        axes["c"] = broadcast_labels(shapes["c"], out_axes, sizes)
     if "bias" in shapes:
         _check_bias(shapes["bias"], sizes.get("n", 1))
         axes["bias"] = "n" if "n" in sizes else UNIT
     for name in shapes.keys() & {"alpha", "beta", "out_scale"}:
-        check_scalar(name, shapes[name])
+        _check_scalar(name, shapes[name])
         axes[name] = UNIT * len(shapes[name])
     return axes, out_axes
 
@@ -114,7 +111,7 @@ def _broadcast_batch(shapes: Mapping[str, Shape]) -> Shape:
     return tuple(batch)
 
 
-def align(shape: Shape, axes: str, sizes: Mapping[str, Size]) -> str:
+def broadcast_labels(shape: Shape, axes: str, sizes: Mapping[str, Size]) -> str:
     """The labels of a shape that broadcasts to `axes`."""
     pairs = zip(axes[len(axes) - len(shape) :], shape, strict=True)
     return "".join(label if size == sizes[label] else UNIT for label, size in pairs)
@@ -137,7 +134,7 @@ def _check_bias(bias: Shape, n: Size) -> None:
         )
 
 
-def check_scalar(name: str, shape: Shape) -> None:
+def _check_scalar(name: str, shape: Shape) -> None:
     if any(size != 1 for size in shape):
         raise ValueError(
             f"{name} has shape {shape}, but must be a scalar. Use a_scale or b_scale for a factor "

@@ -16,7 +16,7 @@ _DETERMINISM_FLAGS = re.compile(
 
 @dataclasses.dataclass(frozen=True)
 class Tuning:
-    """Steers cuBLASLt's choice of algorithm. It has no effect on a product that runs in plain JAX.
+    """Controls cuBLASLt's choice of algorithm. It does not affect products that run in XLA.
 
     Attributes:
         autotune: Use what `load_tuning` gave, or else time the candidates on a problem's first run
@@ -24,9 +24,12 @@ class Tuning:
             first candidate, which gives the same bits in every process.
         workspace_bytes: The most scratch memory that an algorithm may use.
         sm_count: How many multiprocessors to plan for, when other kernels run alongside. 0 is all,
-            and fewer than 8 count as 8.
+            and fewer than 8 count as 8. If no algorithm suits that count, all are used.
         algorithm: Run the candidate with this index in `profile`'s result, and time nothing.
+            Gradient products use their first candidate. An index that is out of range raises.
     """
+
+    __module__ = "jax_ltgemm"  # Pickles then name the public path.
 
     autotune: bool = True
     workspace_bytes: int = 32 * 2**20
@@ -49,12 +52,16 @@ def _check_count(name: str, value: object, bits: int) -> None:
         raise ValueError(f"{name} must be at least 0 and below 2**{bits}; got {value}.")
 
 
-def xla_times_nothing() -> bool:
+def determinism_requested() -> bool:
     return bool(_DETERMINISM_FLAGS.search(os.environ.get("XLA_FLAGS", "")))
 
 
 def may_time(given: Tuning | None) -> bool:
-    """Timings differ between processes, so there are none where results must be reproducible."""
-    if xla_times_nothing():
+    """Whether autotuning may time candidates.
+
+    Timings differ between processes, and so would the results' last bits. With several processes
+    it is therefore off unless the caller passes a `Tuning`.
+    """
+    if determinism_requested():
         return False
     return jax.process_count() == 1 if given is None else given.autotune

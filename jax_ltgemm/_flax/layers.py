@@ -1,6 +1,6 @@
 """What the linen and NNX layers share: their product, and which of them can be taken over."""
 
-import functools
+import dataclasses
 import math
 import warnings
 from collections.abc import Callable, Sequence
@@ -13,9 +13,10 @@ from jax.sharding import NamedSharding, PartitionSpec
 from jax.typing import DTypeLike
 
 from jax_ltgemm._api.dot_general import contract
-from jax_ltgemm._api.linear import linear
-from jax_ltgemm._fp8.recipe import Recipe
-from jax_ltgemm._quantize.quantized import Quantized, check_recipe, quantize_weight
+from jax_ltgemm._api.linear import apply_layer, check_input, check_layer
+from jax_ltgemm._api.options import Options
+from jax_ltgemm._fp8.recipe import Recipe, check_weight, quantize_weight
+from jax_ltgemm._quantize.quantized import Quantized
 
 Where = Callable[[tuple[Any, ...], Any], bool]
 
@@ -36,17 +37,18 @@ def project(
     inputs: jax.Array,
     kernel: jax.Array | Quantized,
     bias: jax.Array | None,
+    options: Options,
     *,
     promote: Callable[..., Any],
     features: tuple[int, ...],
     axis: int | Sequence[int] = -1,
     batch_rank: int = 0,
     product_dtype: DTypeLike | None = None,
-    **options: Any,
 ) -> jax.Array:
     """`inputs` times `kernel[*batch, *axis, *features]` plus `bias[*batch, *features]`.
 
-    `promote` is the layer's own conversion of the three. It never sees a `Quantized` kernel.
+    `promote` is the layer's own function for promoting the types of the three arrays. It never sees
+    a `Quantized` kernel.
     """
     frozen = kernel if isinstance(kernel, Quantized) else None
     inputs, kernel, bias = promote(inputs, None if frozen else kernel, bias)
@@ -55,14 +57,15 @@ def project(
         product_dtype = jnp.result_type(inputs, inputs if frozen else kernel)
     # Flax adds the bias afterwards, so there it can widen the result.
     dtype = jnp.result_type(product_dtype, product_dtype if bias is None else bias)
+    options = dataclasses.replace(options, out_dtype=dtype)
     if frozen and len(frozen.shape) == batch_rank + 2:
         rows = jnp.moveaxis(inputs, axes, range(-len(axes), 0))
         rows = lax.collapse(rows, inputs.ndim - len(axes))
-        return _project_frozen(rows, frozen, bias, features, out_dtype=dtype, **options)
+        return _project_frozen(rows, frozen, bias, features, options)
 
     if frozen:
         warnings.warn(
-            f"A Quantized kernel of shape {frozen.shape} is widened on each call, because its "
+            f"A Quantized kernel of shape {frozen.shape} is dequantised on each call, because its "
             "tiles lie along other axes than the layer's. Make it a matrix before quantising.",
             stacklevel=1,
         )
@@ -72,7 +75,7 @@ def project(
     if bias is not None and batch:
         bias = jnp.expand_dims(bias, tuple(range(batch_rank, inputs.ndim - len(axes))))
     dimensions = (axes, kernel_axes), (batch, batch)
-    return contract(inputs, kernel, dimensions, bias=bias, out_dtype=dtype, **options)
+    return contract(inputs, kernel, dimensions, bias, options)
 
 
 def _project_frozen(
@@ -80,30 +83,34 @@ def _project_frozen(
     kernel: Quantized,
     bias: jax.Array | None,
     features: tuple[int, ...],
-    out_sharding: NamedSharding | PartitionSpec | None = None,
-    **options: Any,
+    options: Options,
 ) -> jax.Array:
-    """For `rows[*batch, ..., K]` and `kernel[*batch, K, N]`, whose N flattens the features."""
+    """Multiplies `rows[*batch, ..., K]` by `kernel[*batch, K, N]`, whose N is all the features."""
     if kernel.shape[-1] != math.prod(features):
         raise ValueError(f"The kernel has shape {kernel.shape}, but the features are {features}.")
-    batch_rank, flat = len(kernel.shape) - 2, out_sharding
+    batch_rank, flat = len(kernel.shape) - 2, options.out_sharding
     if isinstance(flat, NamedSharding):
         flat = flat.update(spec=PartitionSpec(*flat.spec[batch_rank : rows.ndim]))
     elif isinstance(flat, PartitionSpec):
         flat = PartitionSpec(*flat[batch_rank : rows.ndim])
-    layer: Callable[..., jax.Array] = functools.partial(linear, out_sharding=flat, **options)
+    flat_options = dataclasses.replace(options, out_sharding=flat)
+
+    def layer(x: jax.Array, w: Quantized, bias: jax.Array | None) -> jax.Array:
+        x = check_input(x, options)
+        return apply_layer(x, check_layer(x.shape, w, bias, options), flat_options)
+
     for _ in range(batch_rank):
         layer = jax.vmap(layer)
     out = layer(rows, kernel, None if bias is None else lax.collapse(bias, batch_rank))
-    return out.reshape(*out.shape[:-1], *features, out_sharding=out_sharding)
+    return out.reshape(*out.shape[:-1], *features, out_sharding=options.out_sharding)
 
 
 def quantize_kernel(
     kernel: jax.Array | Quantized, fan_in_rank: int, feature_rank: int, recipe: Recipe
 ) -> Quantized:
-    """`kernel[..., *fan_in, *features]` as the matrices `[..., K, N]` that `project` reads."""
+    """Quantises `kernel[..., *fan_in, *features]` as matrices `[..., K, N]`, for `project`."""
     if isinstance(kernel, Quantized):
-        check_recipe("A kernel that is already quantised", kernel, recipe)
+        check_weight("A kernel that is already quantised", kernel, recipe)
         return kernel
     stack_rank = jnp.ndim(kernel) - fan_in_rank - feature_rank
     matrices = lax.collapse(jnp.asarray(kernel), stack_rank + fan_in_rank)
@@ -111,7 +118,7 @@ def quantize_kernel(
 
 
 def own_product(get: Callable[[str], Any]) -> str | None:
-    """The argument with which a layer replaces `lax.dot_general`, if `get` finds one."""
+    """The name of the argument with which a layer replaces `lax.dot_general`, if it has one."""
     given = (name for name in ("dot_general", "dot_general_cls") if get(name) is not None)
     return next((name for name in given if get(name) is not lax.dot_general), None)
 

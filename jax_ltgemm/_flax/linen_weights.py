@@ -22,7 +22,7 @@ def quantize_kernels(
     """The same tree, with a `Quantized` for each kernel that is picked and understood."""
     pairs, tree = jax.tree.flatten_with_path(params, is_leaf=lambda x: isinstance(x, Quantized))
     leaves = {tuple(jax.tree_util.keystr((k,), simple=True) for k in keys): x for keys, x in pairs}
-    uses = collections.defaultdict(set)  # The ranks with which each array is wanted, or None.
+    uses = collections.defaultdict(set)  # Tied layers share an array: each one's ranks, or None.
     for path, leaf in leaves.items():
         layer = path[1:-1] if path[0] == "params" else path[:-1]
         picked = path[-1] == "kernel" and (where is None or where(layer, leaf))

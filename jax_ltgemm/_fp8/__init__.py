@@ -1,1 +1,1 @@
-"""Quantising, and layers whose products run in FP8."""
+"""Layers whose products, forward and backward, run in FP8 under a recipe."""

@@ -1,8 +1,9 @@
-"""The first half of a gated MLP under a recipe: `up = a @ b`, `gate = a @ b2`, and their product.
+"""The first half of a gated MLP under a recipe: `up = a @ b`, `gate = a @ b_gate`, and gating.
 
-The hidden array is written in plain JAX, and is dead code: the second half is handed `up` and
-`gate` as its operands `a_up` and `a_gate`, from which the quantiser makes the array's copies. Its
-tangent likewise leaves the activation's slope to the quantiser of the backward pass.
+The hidden array is never written in 16 bits. The second half gets `up` and `gate` as its operands
+`a_up` and `a_gate`, and the quantiser gates them as it makes the FP8 copies. The hidden array that
+we return only carries the derivative, and XLA removes it as dead code. In the backward pass, the
+quantiser likewise applies the activation's derivative.
 """
 
 import functools
@@ -11,38 +12,41 @@ from collections.abc import Container, Sequence
 import jax
 import jax.numpy as jnp
 
+from jax_ltgemm._core.activations import apply_gate
 from jax_ltgemm._core.axes import Labelled
-from jax_ltgemm._core.problem import Operands, Problem, select
+from jax_ltgemm._core.problem import Operands, Problem
 from jax_ltgemm._fp8 import passes
+from jax_ltgemm._fp8.products import Copies
 from jax_ltgemm._fp8.recipe import Recipe
-from jax_ltgemm._quantize import gating
-
-
-def _run(
-    recipe: Recipe, problem: Problem, operands: Operands, live: Container[str]
-) -> tuple[list[jax.Array], passes.Copies, dict[str, passes.Copies]]:
-    """The results, and the copies of `a` and of the weights that the `live` tangents need."""
-    a = passes.copies(recipe, problem, operands, "a", keep="b" in live or "b2" in live)
-    weights = {
-        name: passes.copies(recipe, problem, {**operands, "b": weight}, "b", keep="a" in live)
-        for name, weight in select(operands, "b", "b2").items()
-    }
-    up, gate = (passes.forward(recipe, problem, a, b)[0] for b in weights.values())
-    return [*gating.outputs(problem.gating, [up, gate]), up, gate], a, weights
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
 def project(recipe: Recipe, problem: Problem, operands: Operands) -> list[jax.Array]:
-    """The hidden array, `up` and `gate`. Only the first has a derivative."""
-    return _run(recipe, problem, operands, ())[0]
+    """Returns the hidden array, `up` and `gate`. Only the first has a derivative."""
+    return _forward(recipe, problem, operands, ())[0]
 
 
 @functools.partial(project.defjvp, symbolic_zeros=True)
 def _project_jvp(
     recipe: Recipe, problem: Problem, primals: Sequence[Operands], tangents: Sequence[Operands]
 ) -> tuple[list[jax.Array], list[jax.Array]]:
-    (operands,), live = primals, passes.live(tangents[0])
-    (hidden, up, gate), a, weights = _run(recipe, problem, operands, live)
-    gates = {"gate": Labelled(gate, problem.out_axes), "up": Labelled(up, problem.out_axes)}
-    (tangent,) = passes.tangent_terms(recipe, problem, {**operands, **gates}, live, a, weights)
+    (operands,), nonzero = primals, passes.nonzero(tangents[0])
+    (hidden, up, gate), a, weights = _forward(recipe, problem, operands, nonzero)
+    operands = {
+        **operands,
+        "out_gate": Labelled(gate, problem.out_axes),
+        "out_up": Labelled(up, problem.out_axes),
+    }
+    (tangent,) = passes.product_tangent(recipe, problem, operands, nonzero, a, weights)
     return [hidden, up, gate], [tangent, *map(jnp.zeros_like, (up, gate))]
+
+
+def _forward(
+    recipe: Recipe, problem: Problem, operands: Operands, has_tangent: Container[str]
+) -> tuple[list[jax.Array], Copies, dict[str, Copies]]:
+    """Returns the results, and the FP8 copies of `a` and of the weights that the tangents need."""
+    quantize = functools.partial(passes.quantize_operand, recipe, problem, operands)
+    a = quantize("a", save="b" in has_tangent or "b_gate" in has_tangent)
+    weights = {name: quantize(name, save="a" in has_tangent) for name in ("b", "b_gate")}
+    up, gate = (passes.forward(recipe, problem, a, b)[0] for b in weights.values())
+    return [*apply_gate(problem.hidden_activation, [up, gate]), up, gate], a, weights

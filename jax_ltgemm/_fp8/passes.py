@@ -1,4 +1,4 @@
-"""The parts of a layer's step under a recipe, on matrices: `a[m, k] @ b[k, n]`."""
+"""The steps that a plain and a gated layer share under a recipe, for `a[m, k] @ b[k, n]`."""
 
 import dataclasses
 from collections.abc import Mapping, Sequence
@@ -9,45 +9,51 @@ from jax.custom_derivatives import SymbolicZero
 
 from jax_ltgemm._core.axes import Labelled
 from jax_ltgemm._core.precision import Preset
-from jax_ltgemm._core.problem import Operands, Problem, select
-from jax_ltgemm._fp8 import backward as tangent
-from jax_ltgemm._fp8.products import Scaled, is_long, multiply, quantize_along
+from jax_ltgemm._core.problem import Operands, Problem, subset
+from jax_ltgemm._fp8 import backward
+from jax_ltgemm._fp8.products import Copies, fills_a_block, multiply, quantize_for_products
 from jax_ltgemm._fp8.recipe import Recipe, Role
 from jax_ltgemm._quantize.primitive import refuse_derivative
+from jax_ltgemm._quantize.scaled import Scaled
 from jax_ltgemm._sharding import meshes
 
-# By the label that the product which wants it contracts.
-Copies = Mapping[str, Scaled]
 
-_ROLES: dict[str, Role] = {"a": "activation", "b": "weight"}
-
-
-def live(tangents: Operands) -> Operands:
+def nonzero(tangents: Operands) -> Operands:
     return {name: t for name, t in tangents.items() if not isinstance(t.array, SymbolicZero)}
 
 
-def copies(
-    recipe: Recipe, problem: Problem, operands: Operands, name: str, *, keep: bool = False
+def quantize_operand(
+    recipe: Recipe, problem: Problem, operands: Operands, name: str, *, save: bool = False
 ) -> Copies:
-    """The operand for the forward product and, with `keep`, for the other operand's gradient."""
-    keep = keep and not (name == "a" and recipe.wide_weight_gradient)
-    depths = "k" + {"a": "m", "b": "n"}[name] * keep
-    frozen, operand = "b_scale" in operands, operands[name]
-    if frozen and name == "b":
-        return dict.fromkeys(depths, Scaled.from_operands(operands, "b"))
+    """Copies an operand for the forward product and, with `save`, for the other one's gradient."""
+    role: Role = "activation" if name == "a" else "weight"
+    contracted = "k"
+    if save and role == "weight":
+        contracted += "n"
+    elif save and not recipe.wide_weight_gradient:
+        contracted += "m"
+
+    operand, weight_is_frozen = operands[name], "b_scale" in operands
+    if weight_is_frozen and role == "weight":
+        return dict.fromkeys(contracted, Scaled.from_operands(operands, name))
     # A frozen weight has no padding to match, and on a mesh padding would move data.
-    pads = not frozen and not meshes.may_be_sharded(operands)
-    lengths = {depth: operand.length(depth) for depth in depths if pads}
-    padded = [depth for depth, size in lengths.items() if isinstance(size, int) and is_long(size)]
+    may_pad = not weight_is_frozen and not meshes.may_be_sharded(operands)
+    lengths = {label: operand.length(label) for label in contracted if may_pad}
+    padded = [
+        x for x, length in lengths.items() if isinstance(length, int) and fills_a_block(length)
+    ]
     inputs = [operand]
     if name == "a" and "a_up" in operands:
         inputs = [_in_place_of(operands["a_up"], operand), operands["a_gate"]]
-    return quantize_along(inputs, depths, recipe, _ROLES[name], problem, padded=padded)[0]
+    return quantize_for_products(inputs, contracted, recipe, role, problem, padded=padded)[0]
 
 
 @jax.custom_jvp
 def _in_place_of(up: Labelled, hidden: Labelled) -> Labelled:
-    """`up` has no tangent, so a second derivative would be 0 where it must be refused."""
+    """Returns `up`, but depends on `hidden` so that a second derivative raises.
+
+    `up` has no tangent, so without this a second derivative would silently be 0.
+    """
     return up
 
 
@@ -59,10 +65,10 @@ def forward(
 ) -> Sequence[jax.Array]:
     if recipe.fast_forward and problem.precision is lax.Precision.DEFAULT:
         problem = dataclasses.replace(problem, precision=Preset.ANY_F8_ANY_F8_F32_FAST_ACCUM)
-    return multiply(problem, a["k"], b["k"], "k", {"bias": bias} if bias else {})
+    return multiply(problem, a["k"], b["k"], {"bias": bias} if bias else {})
 
 
-def tangent_terms(
+def product_tangent(
     recipe: Recipe,
     problem: Problem,
     operands: Operands,
@@ -70,15 +76,15 @@ def tangent_terms(
     a: Copies,
     weights: Mapping[str, Copies],
 ) -> Sequence[jax.Array]:
-    """The bare product's tangent, or nothing if the `tangents` have neither `a` nor a weight."""
-    linear = dict(select(tangents, "a", *weights))
-    if not linear:
+    """A list with the bare product's tangent. It is empty if neither `a` nor a weight has one."""
+    inputs = dict(subset(tangents, "a", *weights))
+    if not inputs:
         return []
     if "a" in tangents:
         for name, b in weights.items():
-            linear |= b["n"].as_operands(f"kept_{name}")
-    if select(tangents, *weights):
-        linear |= a.get("m", Scaled(operands["a"])).as_operands("kept_a")
-    linear |= select(operands, "gate", "up")
+            inputs |= b["n"].as_operands(f"saved_{name}")
+    if subset(tangents, *weights):
+        inputs |= a.get("m", Scaled(operands["a"])).as_operands("saved_a")
+    inputs |= subset(operands, "out_gate", "out_up")
     lengths = ("m", operands["a"].length("m")), ("n", operands["b"].length("n"))
-    return tangent.bind(problem, linear, recipe=recipe, lengths=lengths)
+    return backward.bind(problem, inputs, recipe=recipe, lengths=lengths)

@@ -3,12 +3,14 @@
 import dataclasses
 from typing import Literal
 
+import jax
 import numpy as np
 
-from jax_ltgemm._core.axes import BLOCK
-from jax_ltgemm._core.checks import check_flags
+from jax_ltgemm._core.axes import BLOCK, ceil_div
+from jax_ltgemm._core.checks import check_flags, check_quantizable
 from jax_ltgemm._core.dtypes import E4M3, E5M2
-from jax_ltgemm._quantize.reference import Block
+from jax_ltgemm._quantize.quantized import Quantized, quantize_tiles
+from jax_ltgemm._quantize.reference import Block, Copy
 
 Role = Literal["activation", "weight", "gradient"]
 
@@ -27,13 +29,16 @@ class Recipe:
     Start from `Recipe.named`, and change fields with `dataclasses.replace`.
 
     Attributes:
-        scaling: What shares a scale. `"tensor"`: everything, and gradients are e5m2. `"row"`: all
-            along the contracted axis. `"block"`: 128 along it, and 128 x 128 in weights.
-        fast_forward: The forward product may accumulate fast, which cuBLASLt cannot with blocks.
-            Gradients never do.
-        wide_weight_gradient: The weight's gradient is computed in the input's type, so the
-            backward pass keeps the input itself.
+        scaling: Which elements share a scale. `"tensor"`: the whole array, and gradients are e5m2.
+            `"row"`: a whole line along the contracted axis. `"block"`: 128 elements along that
+            axis, or 128 x 128 in weights.
+        fast_forward: The forward product may use fast accumulation, which cuBLASLt does not offer
+            with block scales. Gradients never use it.
+        wide_weight_gradient: The weight's gradient is computed in the input's type and not in
+            FP8, so the backward pass saves the input itself.
     """
+
+    __module__ = "jax_ltgemm"  # Pickles then name the public path.
 
     scaling: Literal["tensor", "row", "block"]
     fast_forward: bool
@@ -72,10 +77,33 @@ def require_recipe(recipe: Recipe | str) -> Recipe:
 
 
 def block_of(recipe: Recipe, role: Role) -> Block:
-    """With the contracted axis last."""
+    """The elements that share a scale, with the contracted axis last."""
     return _BLOCKS[recipe.scaling][role == "weight"]
 
 
 def dtype_of(recipe: Recipe, role: Role) -> np.dtype:
     # Under one scale, gradients need e5m2's range.
     return E5M2 if role == "gradient" and recipe.scaling == "tensor" else E4M3
+
+
+def quantize_weight(w: jax.Array, recipe: Recipe) -> Quantized:
+    """Quantises `w[..., K, N]` as the recipe's forward product would."""
+    check_quantizable("The kernel", w)
+    outer, inner = block_of(recipe, "weight")
+    return quantize_tiles(w, Copy(E4M3, (inner, outer), transposed=True))
+
+
+def check_weight(name: str, weight: jax.Array | Quantized, recipe: Recipe) -> None:
+    """Raises unless the recipe can quantise the weight, or it has the recipe's type and scales."""
+    if not isinstance(weight, Quantized):
+        return check_quantizable(name, weight)
+    sizes = zip(weight.shape[:-3:-1], block_of(recipe, "weight"), strict=True)
+    wanted = tuple(1 if tile == -1 else ceil_div(size, tile) for size, tile in sizes)
+    wanted = wanted if weight.transposed else wanted[::-1]
+    given = (1, 1) if weight.scale.size == 1 else weight.scale.shape[-2:]
+    if weight.data.dtype != E4M3 or given != wanted:
+        raise ValueError(
+            f"{name} has {weight.data.dtype} data of shape {weight.data.shape} and a scale of "
+            f'shape {weight.scale.shape}, but recipe="fp8_{recipe.scaling}" needs {E4M3} and a '
+            f"scale of shape {wanted}. Pass the recipe that it was quantised for, or None."
+        )

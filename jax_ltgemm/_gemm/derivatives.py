@@ -1,12 +1,12 @@
-"""The primitive's JVP and transpose. They take `bind`, with which they make further products.
+"""The primitive's JVP and transpose rules. They make further products with the `bind` they get.
 
-A bare product is bilinear, and transposing it only moves labels. For everything around it, JAX
-differentiates the plain definition.
+A bare product, which has no epilogue, is bilinear, and transposing it only moves labels. For
+everything around it, JAX differentiates the definition in `reference`.
 """
 
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -16,13 +16,27 @@ from jax import lax
 from jax.interpreters import ad
 
 from jax_ltgemm._core import reference
-from jax_ltgemm._core.axes import Labelled, measure
-from jax_ltgemm._core.dtypes import BF16, COMPLEX, EIGHT_BIT, FP8, I32, widen
+from jax_ltgemm._core.activations import Activation
+from jax_ltgemm._core.axes import Labelled, label_sizes
+from jax_ltgemm._core.dtypes import BF16, COMPLEX, EIGHT_BIT, FP8, I32, at_least_f32
 from jax_ltgemm._core.precision import FP8_PRESETS
-from jax_ltgemm._core.problem import FACTORS, Evaluate, Operands, Problem, select
+from jax_ltgemm._core.problem import (
+    FACTORS,
+    Evaluate,
+    Operands,
+    Problem,
+    Purpose,
+    Structure,
+    has_out_scale,
+    subset,
+)
 from jax_ltgemm._sharding import meshes
 
 Arrays = Sequence[jax.Array]
+# The name and the abstract value of each operand whose gradient is wanted.
+Wanted = tuple[tuple[str, Any], ...]
+# Takes the problem, `Wanted`, the cotangent and the operands, in which the wanted arrays are None.
+Gradients = Callable[[Problem, Wanted, jax.Array, Operands], Mapping[str, jax.Array]]
 
 NOT_LINEAR = (
     "jax.linear_transpose needs a linear function, but this product is not linear in its input: "
@@ -32,171 +46,161 @@ NOT_LINEAR = (
 
 
 def jvp(
-    bind: Evaluate, primals: Arrays, tangents: Sequence[Any], *, problem: Problem
+    bind: Evaluate,
+    primals: Arrays,
+    tangents: Sequence[Any],
+    *,
+    problem: Problem,
+    structure: Structure,
 ) -> tuple[Arrays, list[Any]]:
-    pairs = zip(primals, tangents, strict=True)
-    live = [t if _is_inexact(p.dtype) and not isinstance(t, ad.Zero) else None for p, t in pairs]
-    results, live = _jvp(bind, problem, list(primals), live)
-    pairs = zip(results, live, strict=True)
+    operands = structure.unflatten(primals)
+    nonzero = {
+        name: tangent
+        for name, tangent in structure.unflatten(tangents).items()
+        if _is_inexact(operands[name].array.dtype) and not isinstance(tangent.array, ad.Zero)
+    }
+    results, found = _jvp(bind, problem, operands, nonzero)
+    pairs = zip(results, found, strict=True)
     return results, [ad.Zero(jax.typeof(r).to_tangent_aval()) if t is None else t for r, t in pairs]
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1), inline=True)
 def _jvp(
-    bind: Evaluate, problem: Problem, primals: Arrays, tangents: Sequence[Any]
+    bind: Evaluate, problem: Problem, operands: Operands, tangents: Operands
 ) -> tuple[Arrays, list[Any]]:
-    """Tangents that are known to be zero are `None`."""
-    operands, dtype = problem.label(primals), problem.out_dtype
-    if all(tangent is None for tangent in tangents) or not _is_inexact(dtype):
+    """`tangents` holds those that are not zero. A result's tangent that is zero is `None`."""
+    if not tangents or not _is_inexact(problem.out_dtype):
         return bind(problem, operands), [None] * len(problem.results)
     if _is_bare(problem, operands):
-        live = {name: t for name, t in problem.label(tangents).items() if t.array is not None}
-        first, *rest = (bind(problem, {**operands, name: t})[0] for name, t in live.items())
+        first, *rest = (bind(problem, {**operands, name: t})[0] for name, t in tangents.items())
         return bind(problem, operands), [sum(rest, first)]
 
-    def differentiate(problem: Problem, product_dtype: np.dtype) -> tuple[Arrays, list[Any]]:
-        def unfused(*arrays: jax.Array) -> Arrays:
-            return _unfused(bind, problem, problem.label(arrays), product_dtype)
+    def unfused_jvp(problem: Problem, product_dtype: np.dtype) -> tuple[Arrays, list[Any]]:
+        def unfused(varied: Operands) -> Arrays:
+            return _unfused(bind, problem, {**operands, **varied}, product_dtype)
 
-        results, slopes = partial_jvp(unfused, primals, tangents)
-        pairs = zip(problem.results, slopes, strict=True)
-        return results, [None if name == "amax" else slope for name, slope in pairs]
+        results, found = jax.jvp(unfused, [subset(operands, *tangents)], [tangents])
+        pairs = zip(problem.results, found, strict=True)
+        return results, [None if name == "amax" else tangent for name, tangent in pairs]
 
-    rescaled = "out_scale" in operands or problem.out_scale != 1
-    if dtype in FP8 or (problem.activation and (rescaled or problem.amax_axes is not None)):
-        # The result does not tell the slope here.
-        remark = "XLA applies the epilogue, since its derivative needs the bare product"
-        remarked = dataclasses.replace(problem, remark=remark)
-        results, slopes = differentiate(remarked, problem.epilogue_dtype)
+    follows_activation = has_out_scale(problem, operands) or problem.amax_axes is not None
+    if problem.out_dtype in FP8 or (problem.activation and follows_activation):
+        # The fused call cannot give what the derivative needs, so we differentiate the definition.
+        unfused = dataclasses.replace(problem, purpose=Purpose.BEFORE_EPILOGUE)
+        results, found = unfused_jvp(unfused, problem.epilogue_dtype)
         # The fused call rounds these cases differently, and `grad` must not change a value.
-        differs = dtype in FP8 or reference.scaled_along_k(operands)
-        return bind(problem, operands) if differs else results, slopes
+        differs = problem.out_dtype in FP8 or reference.scaled_along_k(problem, operands)
+        return bind(problem, operands) if differs else results, found
 
-    # The tangents of the affine part; its unfused primal is dead code unless a factor has one.
-    affine = dataclasses.replace(problem, activation=None, aux=False)
-    _, slopes = differentiate(affine, _product_dtype(problem, operands))
+    # Only the tangent is used here. The unfused product is dead code unless a factor has a tangent.
+    affine = dataclasses.replace(problem, activation=None, returns_preactivation=False)
+    _, found = unfused_jvp(affine, _product_dtype(problem, operands))
     if problem.activation is None:
-        return bind(problem, operands), slopes
-    if problem.activation == "relu":
-        (out,) = bind(problem, operands)
-        return [out], [through_relu(out, *slopes)]
-    out, z = bind(dataclasses.replace(problem, aux=True), operands)
+        return bind(problem, operands), found
+    return activation_jvp(lambda problem: bind(problem, operands), problem, found[0])
+
+
+def activation_jvp(
+    forward: Callable[[Problem], Arrays], problem: Problem, z_tangent: jax.Array
+) -> tuple[list[jax.Array], list[jax.Array]]:
+    """The results of `forward(problem)` and their tangents, from the preactivation's tangent."""
+    activation = problem.activation
+    assert activation is not None
+    if activation.saves_result and not problem.returns_preactivation:
+        (out,) = forward(problem)
+        return [out], [_activation_tangent(activation, z_tangent, out)]
+    out, z = forward(dataclasses.replace(problem, returns_preactivation=True))
     count = len(problem.results)
-    return [out, z][:count], [through_gelu(z, *slopes), *slopes][:count]
+    return [out, z][:count], [_activation_tangent(activation, z_tangent, z), z_tangent][:count]
 
 
-def partial_jvp(
-    function: Callable[..., Any], primals: Sequence[Any], tangents: Sequence[Any]
-) -> tuple[Any, Any]:
-    """`jax.jvp` that leaves alone the arguments whose tangent is `None`."""
-    live = [i for i, tangent in enumerate(tangents) if tangent is not None]
-
-    def of_live(*arrays: jax.Array) -> Any:
-        moved = dict(zip(live, arrays, strict=True))
-        return function(*(moved.get(i, primal) for i, primal in enumerate(primals)))
-
-    return jax.jvp(of_live, [primals[i] for i in live], [tangents[i] for i in live])
-
-
-def _saving_its_arguments(function: Callable[..., jax.Array]) -> Callable[..., jax.Array]:
-    """The backward pass gets these, and not the wider values that are made of them."""
-    return jax.jit(jax.checkpoint(function, prevent_cse=False))
-
-
-@_saving_its_arguments
-def through_relu(out: jax.Array, tangent: jax.Array) -> jax.Array:
-    return jnp.where(out > 0, tangent, 0)
-
-
-@_saving_its_arguments
-def through_gelu(z: jax.Array, tangent: jax.Array) -> jax.Array:
-    wide = widen(z.dtype)
-    return (tangent.astype(wide) * reference.gelu_slope(z.astype(wide))).astype(z.dtype)
+# The checkpoint makes the backward pass save `saved` itself, and not float32 values made from it.
+@functools.partial(jax.jit, static_argnums=0)
+@functools.partial(jax.checkpoint, static_argnums=0, prevent_cse=False)
+def _activation_tangent(activation: Activation, tangent: jax.Array, saved: jax.Array) -> jax.Array:
+    return activation.times_derivative(tangent, saved)
 
 
 def transpose(
-    rule: Callable[..., dict[str, jax.Array]],
+    gradients: Gradients,
     cotangents: Sequence[Any],
     *arguments: Any,
     problem: Problem,
+    structure: Structure,
 ) -> list[Any]:
-    """JAX's transpose rule, from one that is called as `gradients` is after `bind`."""
-    cotangent, operands = cotangents[0], problem.label(arguments)
-    if isinstance(cotangent, ad.Zero):
+    """Adapts a function that works with named operands to JAX's form of a transpose rule."""
+    if isinstance(cotangents[0], ad.Zero):
         return [None] * len(arguments)
-    linear = {name: x.array.aval for name, x in operands.items() if ad.is_undefined_primal(x.array)}
-    known = [None if ad.is_undefined_primal(x) else x for x in arguments]
-    found = rule(problem, tuple(linear.items()), cotangent, known)
-    return [found.get(name) for name in operands]
+    named = structure.unflatten(arguments)
+    wanted = [(name, x.array.aval) for name, x in named.items() if ad.is_undefined_primal(x.array)]
+    known = structure.unflatten([None if ad.is_undefined_primal(x) else x for x in arguments])
+    found = gradients(problem, tuple(wanted), cotangents[0], known)
+    return [found.get(name) for name in named]
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2), inline=True)
 def gradients(
-    bind: Evaluate,
-    problem: Problem,
-    linear: tuple[tuple[str, Any], ...],
-    cotangent: jax.Array,
-    known: Sequence[Any],
+    bind: Evaluate, problem: Problem, wanted: Wanted, cotangent: jax.Array, operands: Operands
 ) -> dict[str, jax.Array]:
-    """The gradients of the operands in `linear`, which are `None` in `known`."""
-    operands, types = problem.label(known), dict(linear)
-    if len(types.keys() & {"a", "b", *FACTORS}) > 1:
+    avals = dict(wanted)
+    if len(avals.keys() & {"a", "b", *FACTORS}) > 1:
         raise TypeError(NOT_LINEAR)
-    others, slope = dict(operands), operands.get("a_gelu")
-    if slope and "a" in types and set(slope.labels) <= set(operands["a"].labels):
-        del others["a_gelu"]  # `_gradient` moves it to the result.
-    if len(types) == 1 and _is_bare(problem, others):
-        ((name, aval),) = linear
+    others, z = dict(operands), operands.get("a_preactivation")
+    if z and "a" in avals and set(z.labels) <= set(operands["a"].labels):
+        del others["a_preactivation"]  # `_gradient` turns it into `out_preactivation`.
+    if len(avals) == 1 and _is_bare(problem, others):
+        ((name, aval),) = wanted
         return {name: _gradient(bind, problem, operands, name, aval, cotangent)}
 
     def unfused(arrays: dict[str, jax.Array]) -> jax.Array:
-        given = {name: Labelled(array, operands[name].axes) for name, array in arrays.items()}
+        given = {name: operands[name].with_array(array) for name, array in arrays.items()}
         return _unfused(bind, problem, {**operands, **given}, _product_dtype(problem, operands))[0]
 
-    return jax.linear_transpose(unfused, types)(cotangent)[0]
+    return jax.linear_transpose(unfused, avals)(cotangent)[0]
 
 
 def _gradient(
     bind: Evaluate, problem: Problem, operands: Operands, name: str, aval: Any, cotangent: jax.Array
 ) -> jax.Array:
-    """The cotangent times the other operand. A slope that came before now comes after."""
+    """The gradient of `a` or `b` in a bare product: the cotangent times the other operand."""
     target, other = operands[name], operands["b" if name == "a" else "a"]
     if problem.dtypes[0] not in COMPLEX:
         cotangent = cotangent.real
     dtype = gradient_dtype(problem, cotangent.dtype)
     if problem.dtypes[0] in EIGHT_BIT:
-        other = Labelled(other.array.astype(dtype), other.axes)
+        other = other.with_array(other.array.astype(dtype))
     factors = {"a": Labelled(cotangent.astype(dtype), problem.out_axes), "b": other}
-    if "a_gelu" in operands:
-        factors["out_gelu"] = operands["a_gelu"]
+    if "a_preactivation" in operands:
+        # A derivative that multiplied `a` before the product multiplies its gradient afterwards.
+        factors["out_preactivation"] = operands["a_preactivation"]
 
-    direct = aval.dtype not in FP8 and (aval.dtype in COMPLEX or dtype not in COMPLEX)
-    transposed = gradient_problem(problem, target, aval, dtype, aval.dtype if direct else dtype)
+    # Our casts to FP8 saturate, unlike JAX's, and a complex product has no real result type.
+    needs_cast = aval.dtype in FP8 or (dtype in COMPLEX and aval.dtype not in COMPLEX)
+    transposed = gradient_problem(problem, target, aval, dtype, dtype if needs_cast else aval.dtype)
     gradient = reference.expose_to_checkify(*bind(transposed, factors))
-    if not direct:
+    if needs_cast:
         gradient = gradient.real.astype(aval.dtype)
-    sizes = measure([(target.axes, aval.shape)])
-    return Labelled(gradient, target.labels).spread(target.axes, sizes)
+    sizes = label_sizes([(target.axes, aval.shape)])
+    return Labelled(gradient, target.labels).arrange(target.axes, sizes)
 
 
 def gradient_problem(
     problem: Problem, target: Labelled, aval: Any, dtype: np.dtype, out_dtype: np.dtype
 ) -> Problem:
-    """The backward product of operands of type `dtype` whose result is like `target`."""
+    """The backward product that gives the gradient of `target`, from operands of type `dtype`."""
     precision, tuning = problem.precision, problem.tuning
     if tuning and tuning.algorithm is not None:
-        # The index is into another product's candidates. The first is as repeatable.
+        # The index is into the forward product's candidates. The first is just as reproducible.
         tuning = dataclasses.replace(tuning, algorithm=0)
     return dataclasses.replace(
-        meshes.cut_result(problem, meshes.cuts_of(target.axes, aval)),
+        meshes.with_out_partition(problem, meshes.partition_of(target.axes, aval)),
         out_axes=target.labels,
         dtypes=(dtype, dtype),
-        epilogue_dtype=widen(dtype, out_dtype),
+        epilogue_dtype=at_least_f32(dtype, out_dtype),
         out_dtype=out_dtype,
         precision=lax.Precision.DEFAULT if precision in FP8_PRESETS else precision,
         tuning=tuning,
-        is_gradient=True,
-        remark="",
+        purpose=Purpose.GRADIENT,
     )
 
 
@@ -206,24 +210,25 @@ def gradient_dtype(problem: Problem, cotangent: np.dtype) -> np.dtype:
     # bfloat16 has the range of any cotangent, and the gradient will be rounded to it anyway.
     if operand == cotangent or (operand == BF16 and problem.precision is not lax.Precision.HIGHEST):
         return operand
-    return widen(operand, cotangent)
+    return at_least_f32(operand, cotangent)
 
 
 def _unfused(
     bind: Evaluate, problem: Problem, operands: Operands, product_dtype: np.dtype
 ) -> list[jax.Array]:
-    """The plain definition around a bare product of this type."""
-    operands = reference.apply_a_gelu(meshes.conform(problem, operands))
+    """Computes the results as a bare product of this type, with everything else in plain JAX."""
+    operands = meshes.shard_for_epilogue(problem, operands)
+    operands = reference.apply_input_derivative(problem, operands)
     problem, operands = reference.dequantize(problem, operands)
-    factors = select(operands, "a", "b")
+    factors = subset(operands, "a", "b")
     bare = problem.bare(factors, product_dtype)
     product = Labelled(bind(bare, factors)[0], bare.out_axes)
-    return reference.finish(dataclasses.replace(problem, alpha=1.0), product, operands)
+    return reference.apply_epilogue(dataclasses.replace(problem, alpha=1.0), product, operands)
 
 
 def _product_dtype(problem: Problem, operands: Operands) -> np.dtype:
-    """The result's own type, unless a factor may still bring the product into its range."""
-    scaled = select(operands, *FACTORS, "out_scale") or problem.out_scale != 1
+    """The result's type, unless the bare product could overflow it before a factor is applied."""
+    scaled = subset(operands, *FACTORS) or has_out_scale(problem, operands)
     return problem.epilogue_dtype if scaled or problem.out_dtype in FP8 else problem.out_dtype
 
 

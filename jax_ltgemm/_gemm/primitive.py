@@ -1,4 +1,7 @@
-"""The JAX primitive, and where each of its rules is."""
+"""`gemm_p`, the JAX primitive: its result types, and its rules for `vmap`, DCE and checkpoints.
+
+Its parameters are a `Problem`, and the `Structure` that names and labels its operands.
+"""
 
 import dataclasses
 import functools
@@ -12,10 +15,9 @@ from jax.extend.core import JaxprEqn, Primitive, Var
 from jax.interpreters import ad, batching, mlir, partial_eval, xla
 from jax.sharding import NamedSharding
 
-from jax_ltgemm._core.axes import Labelled, Sizes, check_lengths, fresh_labels, measure
-from jax_ltgemm._core.problem import Operands, Problem
-from jax_ltgemm._gemm import derivatives
-from jax_ltgemm._gemm import lowering as _lowering
+from jax_ltgemm._core.axes import Labelled, Sizes, check_lengths, fresh_labels
+from jax_ltgemm._core.problem import Operands, Problem, Structure, flatten_operands, sizes_of
+from jax_ltgemm._gemm import derivatives, lowering
 from jax_ltgemm._sharding import meshes
 from jax_ltgemm._sharding.partition import spec_of
 
@@ -26,19 +28,22 @@ gemm_p.multiple_results = True
 def bind_labelled(
     primitive: Primitive, problem: Problem, operands: Operands, **params: Any
 ) -> Sequence[jax.Array]:
-    """The problem's results, as `problem.results` lists them."""
-    arrays = meshes.vary_alike([operand.array for operand in operands.values()])
-    return primitive.bind(*arrays, problem=problem.with_operands(operands), **params)
+    """Binds a primitive to named operands. Its results are those that `problem.results` lists."""
+    arrays, structure = flatten_operands(operands)
+    return primitive.bind(
+        *meshes.vary_alike(arrays), problem=problem, structure=structure, **params
+    )
 
 
 bind = functools.partial(bind_labelled, gemm_p)
 
 
-def result_types(avals: Sequence[Any], problem: Problem, known: Sizes) -> list[Any]:
-    """`known` overrules the operands on the lengths of some labels."""
+def result_types(
+    *avals: Any, problem: Problem, structure: Structure, lengths: Sizes | None = None
+) -> list[Any]:
+    """The abstract evaluation rule. `lengths` overrules the sizes that the operands give."""
     check_lengths(*(aval.shape for aval in avals))
-    pairs = zip(problem.operand_axes, avals, strict=True)
-    sizes = {**measure((axes, aval.shape) for (_, axes), aval in pairs), **known}
+    sizes = {**sizes_of(structure.unflatten(avals)), **(lengths or {})}
     like = max(avals, key=lambda aval: not aval.sharding.mesh.empty)
     mesh = meshes.explicit_mesh(avals) or like.sharding.mesh
     return [
@@ -46,7 +51,7 @@ def result_types(avals: Sequence[Any], problem: Problem, known: Sizes) -> list[A
             shape=[sizes[label] for label in axes],
             dtype=dtype,
             weak_type=False,
-            sharding=NamedSharding(mesh, spec_of(axes, dict(problem.out_cuts))),
+            sharding=NamedSharding(mesh, spec_of(axes, dict(problem.out_partition))),
         )
         for axes, dtype in problem.results.values()
     ]
@@ -58,18 +63,19 @@ def batch(
     dims: Sequence[int | None],
     *,
     problem: Problem,
+    structure: Structure,
     **params: Any,
 ) -> tuple[Sequence[jax.Array], list[int]]:
-    """Gives the mapped axis a label. No data moves."""
-    label = next(fresh_labels("".join(axes for _, axes in problem.operand_axes)))
-    operands = {
-        name: Labelled(array, axes if dim is None else axes[:dim] + label + axes[dim:])
-        for (name, axes), array, dim in zip(problem.operand_axes, arrays, dims, strict=True)
-    }
+    """The `vmap` rule. It only gives the mapped axis a new label, so no data moves."""
+    operands: dict[str, Labelled] = structure.unflatten(arrays)
+    label = next(fresh_labels("".join(operand.axes for operand in operands.values())))
+    for (name, x), dim in zip(operands.items(), dims, strict=True):
+        if dim is not None:
+            operands[name] = dataclasses.replace(x, axes=x.axes[:dim] + label + x.axes[dim:])
     mapped = next(operand for operand in operands.values() if label in operand.axes)
-    cut = meshes.cuts_of(mapped.axes, jax.typeof(mapped.array))[label]
+    mesh_axes = meshes.partition_of(mapped.axes, jax.typeof(mapped.array))[label]
     problem = dataclasses.replace(
-        meshes.cut_result(problem, {label: cut, **dict(problem.out_cuts)}),
+        meshes.with_out_partition(problem, {label: mesh_axes, **dict(problem.out_partition)}),
         out_axes=label + problem.out_axes,
         amax_axes=None if problem.amax_axes is None else label + problem.amax_axes,
     )
@@ -78,7 +84,7 @@ def batch(
 
 
 def _gemm_dce(used: list[bool], *rest: Any) -> tuple[list[bool], JaxprEqn | None]:
-    """Drops an amax or an aux that nobody reads."""
+    """Drops an amax or a preactivation that nothing reads."""
     eqn = rest[-1]  # JAX 0.12 passes one more argument before it.
     if not any(used):
         return [False] * len(eqn.invars), None
@@ -88,10 +94,11 @@ def _gemm_dce(used: list[bool], *rest: Any) -> tuple[list[bool], JaxprEqn | None
     problem = dataclasses.replace(
         problem,
         amax_axes=problem.amax_axes if wanted.get("amax") else None,
-        aux=wanted.get("aux", False),
+        returns_preactivation=wanted.get("preactivation", False),
     )
     kept = [outvars[name] for name in problem.results]
-    return [True] * len(eqn.invars), eqn.replace(outvars=kept, params={"problem": problem})
+    params = eqn.params | {"problem": problem}
+    return [True] * len(eqn.invars), eqn.replace(outvars=kept, params=params)
 
 
 def _gemm_checkpoint(
@@ -103,19 +110,20 @@ def _gemm_checkpoint(
     and available in the second, and the operands that the first must save for the second.
     """
     count = len(eqn.outvars)
-    if not any(unknown) and _saves_a_dot(policy, eqn):
+    if not any(unknown) and _policy_saves(policy, eqn):
         return eqn, None, [False] * count, [False] * count, []
     pairs = zip(eqn.invars, available, strict=True)
     saved = [var for var, there in pairs if isinstance(var, Var) and not there]
     return None if any(unknown) else eqn, eqn, [any(unknown)] * count, [True] * count, saved
 
 
-def _saves_a_dot(policy: Any, eqn: JaxprEqn) -> bool:
+def _policy_saves(policy: Any, eqn: JaxprEqn) -> bool:
+    """Asks a checkpoint policy whether it would save the equivalent `dot_general`."""
     problem = eqn.params["problem"]
-    operands = problem.label([var.aval for var in eqn.invars])
+    operands = eqn.params["structure"].unflatten([var.aval for var in eqn.invars])
     a, b = operands["a"], operands["b"]
 
-    def axes(in_result: bool) -> tuple[tuple[int, ...], ...]:
+    def shared_axes(in_result: bool) -> tuple[tuple[int, ...], ...]:
         shared = [x for x in a.labels if x in b.labels and (x in problem.out_axes) == in_result]
         return tuple(tuple(map(operand.axes.index, shared)) for operand in (a, b))
 
@@ -123,7 +131,7 @@ def _saves_a_dot(policy: Any, eqn: JaxprEqn) -> bool:
         lax.dot_general_p,
         a.array,
         b.array,
-        dimension_numbers=(axes(False), axes(True)),
+        dimension_numbers=(shared_axes(False), shared_axes(True)),
         precision=None,
         preferred_element_type=problem.out_dtype,
         out_sharding=None,
@@ -132,7 +140,7 @@ def _saves_a_dot(policy: Any, eqn: JaxprEqn) -> bool:
 
 
 gemm_p.def_impl(functools.partial(xla.apply_primitive, gemm_p))
-gemm_p.def_abstract_eval(lambda *avals, problem: result_types(avals, problem, {}))
+gemm_p.def_abstract_eval(result_types)
 batching.primitive_batchers[gemm_p] = functools.partial(batch, bind)
 ad.primitive_jvps[gemm_p] = functools.partial(derivatives.jvp, bind)
 ad.primitive_transposes[gemm_p] = functools.partial(
@@ -140,5 +148,5 @@ ad.primitive_transposes[gemm_p] = functools.partial(
 )
 partial_eval.dce_rules[gemm_p] = _gemm_dce
 partial_eval.partial_eval_jaxpr_custom_rules[gemm_p] = _gemm_checkpoint
-mlir.register_lowering(gemm_p, _lowering.lower_elsewhere)
-mlir.register_lowering(gemm_p, _lowering.lower_for_cuda, platform="cuda")
+mlir.register_lowering(gemm_p, lowering.lower_elsewhere)
+mlir.register_lowering(gemm_p, lowering.lower_for_cuda, platform="cuda")

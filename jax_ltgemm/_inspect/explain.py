@@ -9,10 +9,11 @@ from typing import Any
 import jax
 import numpy as np
 
+from jax_ltgemm._api.run import OWN_SCOPES
 from jax_ltgemm._backends import devices
-from jax_ltgemm._backends import record as _records
-from jax_ltgemm._backends.record import Record
+from jax_ltgemm._backends.record import ATTRIBUTE, Record, attach, read, reporter
 from jax_ltgemm._inspect.table import Table, tabulate
+from jax_ltgemm._sharding.automatic import OPERATION_ATTRIBUTE
 
 _ARRAYS = jax.Array, np.ndarray, jax.ShapeDtypeStruct
 # The attribute that names the function which an operation runs.
@@ -33,7 +34,7 @@ def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Table[Recor
 
     Returns:
         A tuple of records that prints as a table. They are in the program's order, but those that
-        are cut over an automatic mesh come last.
+        are sharded over an automatic mesh come last.
     """
     if not callable(fn):
         raise TypeError(f"fn is of type {type(fn).__name__}. Pass a function, then its arguments.")
@@ -47,7 +48,7 @@ def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Table[Recor
         outputs = fn(*args, **kwargs), args, kwargs  # NNX updates its arguments in place.
         return [x for x in jax.tree.leaves(outputs) if isinstance(x, jax.Array)]
 
-    # And a new name: on a hit in the persistent cache, the partitioner would not call back.
+    # It also needs a new name: after a hit in the persistent cache, XLA would not partition it.
     explained.__name__ += f"_{uuid.uuid4().hex}"
     device = devices.current_device()
     records = _lower_and_read(jax.jit(explained).trace(arrays))
@@ -60,33 +61,33 @@ def _lower_and_read(traced: jax.stages.Traced) -> list[Record]:
 
     def report(record: Record, results: list[jax.Array]) -> list[jax.Array]:
         reported.append(record)
-        return _records.attach(record, results)
+        return attach(record, results)
 
-    token = _records.reporter.set(report)
+    token = reporter.set(report)
     try:
         lowered = traced.lower(lowering_platforms=("cuda",))
     finally:
-        _records.reporter.reset(token)
+        reporter.reset(token)
 
-    # JAX lowers like products once, so only the program tells how many there are.
+    # JAX lowers equal products once, so only the program tells how many there are.
     module: Any = lowered.compiler_ir()
     functions = {op.name.value: op for op in module.body if op.operation.name == "func.func"}
     operations = list(_walk(functions["main"], functions, ""))
     records = [
-        dataclasses.replace(_records.read(attributes[_records.ATTRIBUTE]), scope=_shorten(scope))
+        dataclasses.replace(read(attributes[ATTRIBUTE]), scope=_shorten(scope))
         for attributes, scope in operations
-        if _records.ATTRIBUTE in attributes
+        if ATTRIBUTE in attributes
     ]
     # On an automatic mesh, products are planned when XLA's partitioner calls back.
     reported.clear()
-    if any("ltgemm_operation" in attributes for attributes, _ in operations):
+    if any(OPERATION_ATTRIBUTE in attributes for attributes, _ in operations):
         devices.let_the_cpu_compile()
         lowered.compile()
     return records + reported
 
 
 def _walk(parent: Any, functions: Mapping[str, Any], outer: str) -> Iterator[tuple[Any, str]]:
-    """The frontend attributes and the scope of each operation that has any, through calls."""
+    """Yields the frontend attributes and the scope of each operation with any, following calls."""
     for op in (op for region in parent.regions for block in region for op in block):
         name = re.match(r'loc\((?:callsite\()?"([^"]*)"\(', str(op.location))
         scope = f"{outer}/{name[1]}" if name else outer
@@ -100,8 +101,9 @@ def _walk(parent: Any, functions: Mapping[str, Any], outer: str) -> Iterator[tup
 
 
 def _shorten(scope: str) -> str:
-    """Without our own names, which begin at `_run._bind`. JAX 0.10 shows only its scope."""
-    scope = re.sub(r"(?:jit\(_bind\)|\bltgemm\b)(\)*).*", r"\1", scope)
+    """Removes this library's own names from both ends of a name stack."""
+    own = "|".join(map(re.escape, OWN_SCOPES))
+    scope = re.sub(rf"\b(?:{own})(?!\w)(\)*).*", r"\1", scope)
     return re.sub(r"^/jit\(explained_\w+\)", "", scope).strip("/")
 
 

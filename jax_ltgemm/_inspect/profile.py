@@ -9,14 +9,15 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from jax_ltgemm._api.gemm import VALUES, describe_gemm, gemm
-from jax_ltgemm._api.run import before_activation
-from jax_ltgemm._backends import devices
-from jax_ltgemm._backends.cublaslt import execute as _cublaslt
-from jax_ltgemm._backends.cublaslt.plan import NoKernel, Plan, missing_kernel
-from jax_ltgemm._core.axes import extent
+from jax_ltgemm._api.gemm import gemm, gemm_product
+from jax_ltgemm._api.product import Product
+from jax_ltgemm._backends import devices, select
+from jax_ltgemm._backends.backend import NoKernel
+from jax_ltgemm._backends.cublaslt.execute import fill_buffers
+from jax_ltgemm._backends.cublaslt.plan import Plan
+from jax_ltgemm._core.axes import flat_size
 from jax_ltgemm._core.dtypes import COMPLEX
-from jax_ltgemm._core.precision import types_for
+from jax_ltgemm._core.precision import x64_context
 from jax_ltgemm._core.problem import Operands, Problem, sizes_of
 from jax_ltgemm._core.tuning import Tuning
 from jax_ltgemm._inspect.table import Table, tabulate
@@ -27,13 +28,13 @@ class Timing:
     """One candidate algorithm.
 
     Attributes:
-        index: What `Tuning(algorithm=...)` takes to run it.
+        index: Pass it as `Tuning(algorithm=index)` to run this candidate.
         configuration: cuBLASLt's algorithm ID and those of its attributes that are not 0.
         workspace_bytes: The scratch memory that it needs.
-        min_us: The device's least time for the call to cuBLASLt, in microseconds. XLA's work
+        min_us: The shortest time on the GPU for the call to cuBLASLt, in microseconds. XLA's work
             around it, such as padding, is not counted.
         mean_us: The mean time.
-        max_us: The greatest time.
+        max_us: The longest time.
         tflops: TFLOP/s at the mean time.
     """
 
@@ -59,12 +60,13 @@ def profile(a: ArrayLike, b: ArrayLike, **gemm_options: Any) -> Table[Timing]:
         ValueError: The product cannot run in cuBLASLt, or an array is sharded.
         TypeError: An array is being traced. `gemm`'s own errors also apply.
     """
-    problem, operands = _describe(a, b, **gemm_options)
+    product = _product_of(a, b, **gemm_options)
+    problem, operands = product.problem, product.operands
     gpu, models = _find_gpu(operands), devices.current_device().models
     device = next((model for model in models if model.name == gpu.device_kind), models[0])
-    with jax.default_device(gpu), types_for(problem.precision):
-        plan, operands = _plan(problem, jax.device_put(operands, gpu), device)
-        buffers = _cublaslt.fill_buffers(plan, operands)
+    with jax.default_device(gpu), x64_context(problem.precision):
+        plan = _plan(problem, jax.device_put(operands, gpu), device)
+        buffers = fill_buffers(plan)
         buffers |= {name: jnp.zeros(x.shape, x.dtype) for name, x in plan.call.results.items()}
 
     # Unlike XLA's, these addresses come without sizes that the extension could check.
@@ -72,7 +74,7 @@ def profile(a: ArrayLike, b: ArrayLike, **gemm_options: Any) -> Table[Timing]:
         assert (buffers[name].shape, buffers[name].dtype) == (wanted.shape, wanted.dtype), name
     addresses = {name: x.block_until_ready().unsafe_buffer_pointer() for name, x in buffers.items()}
     call = gpu.local_hardware_id, plan.call.arrays(addresses), plan.call.attributes()
-    extension, flops = devices.open_extension(gpu), _count_flops(plan, operands)
+    extension, flops = devices.open_extension(gpu), _count_flops(plan)
     timings = []
     for index, (candidate, times) in enumerate(
         zip(extension.candidates(*call), extension.time_candidates(*call), strict=True)
@@ -84,21 +86,18 @@ def profile(a: ArrayLike, b: ArrayLike, **gemm_options: Any) -> Table[Timing]:
     return tabulate(title, timings, dataclasses.asdict)
 
 
-def _describe(*args: Any, **kwargs: Any) -> tuple[Problem, Operands]:
-    """What `gemm` would bind to the primitive."""
+def _product_of(*args: Any, **kwargs: Any) -> Product:
+    """What `gemm` would give the primitive for these arguments."""
     bound = inspect.signature(gemm).bind(*args, **kwargs)
     bound.apply_defaults()
-    options = bound.arguments
-    if options.pop("out_sharding") is not None:
+    if bound.arguments["out_sharding"] is not None:
         raise ValueError("profile runs on one device. Pass a shard, and leave out_sharding out.")
-    problem, arrays, activation = describe_gemm({x: options.pop(x) for x in VALUES}, **options)
-    if activation:
-        problem, arrays = before_activation(problem, arrays)
-    return problem, problem.label(arrays)
+    product = gemm_product(**bound.arguments)
+    return product.before_activation() if product.own_activation else product
 
 
 def _find_gpu(operands: Operands) -> jax.Device:
-    """The one that holds the arrays, or else the first."""
+    """The GPU that holds the arrays, or else the first GPU."""
     if not devices.gpus():
         raise RuntimeError(
             f"profile times algorithms on an NVIDIA GPU, but JAX is on {jax.default_backend()}. "
@@ -114,23 +113,19 @@ def _find_gpu(operands: Operands) -> jax.Device:
     return next((gpu for gpu in devices.gpus() if gpu in homes), devices.gpus()[0])
 
 
-def _plan(problem: Problem, operands: Operands, device: devices.Device) -> tuple[Plan, Operands]:
-    """With room for the workspace of every candidate."""
-    tuning = dataclasses.replace(problem.tuning or Tuning(), autotune=True, algorithm=None)
-    reason = missing_kernel(*(operands[name].array.dtype for name in "ab"))
-    if problem.implementation == "xla":
-        reason = 'implementation is "xla"'
-    elif 0 in sizes_of(operands).values():
-        reason = "the product is empty"
+def _plan(problem: Problem, operands: Operands, device: devices.Device) -> Plan:
+    """cuBLASLt's plan, with a workspace that suits every candidate."""
+    problem = dataclasses.replace(
+        problem,
+        implementation="xla" if problem.implementation == "xla" else "cublaslt",
+        tuning=dataclasses.replace(problem.tuning or Tuning(), autotune=True, algorithm=None),
+    )
     try:
-        if reason:
-            raise NoKernel(reason)
-        problem = dataclasses.replace(problem, tuning=tuning)
-        return _cublaslt.prepare(problem, operands, device)
+        return select.choose(problem, operands, device)[1]
     except NoKernel as error:
         raise ValueError(f"There is no algorithm to profile: {error}.") from None
 
 
-def _count_flops(plan: Plan, operands: Operands) -> int:
-    products = extent(plan.layout.result_axes + plan.layout.depth, sizes_of(operands))
+def _count_flops(plan: Plan) -> int:
+    products = flat_size(plan.layout.result_axes + plan.layout.k_axes, sizes_of(plan.operands))
     return products * (8 if plan.problem.dtypes[0] in COMPLEX else 2)

@@ -1,36 +1,40 @@
-"""The FFI call of `cuda/quantize.cu`. For each of `gating.outputs`, numbered i, its buffers are
+"""The FFI call of the quantiser, whose kernels are in `cuda/kernels/quantize.cu`.
+
+Its buffers are these, where i numbers the outputs of `apply_gate`:
 
     input, gate, up                         [count, m, n]
     straight_i, transposed_i                [count, m, n or more] and [count, n, m or more]
     straight_scale_i, transposed_scale_i    [count, _, _], in float32
 
-The kernel `cast` writes either copy or both. It is given the scales of tiles that span an axis, in
-the input's orientation. It writes the others, with those of 1 x 128 blocks as cuBLASLt wants them:
-one row for each block. The kernel `measure` writes the maxima of such tiles there.
+The kernel `cast` writes either copy or both. It computes the scales of tiles that fit in one thread
+block, and writes those of 1 x 128 tiles as cuBLASLt wants them: with one row for each block. The
+scales of tiles that span a whole axis are its operands, in the input's orientation. The kernel
+`measure` is the first pass for those, and writes each thread block's maxima to the scale buffers.
 """
 
 from collections.abc import Collection, Mapping, Sequence
 
 import jax
 
-from jax_ltgemm._backends.cublaslt.call import QUANTIZE_TARGET, Buffers
+from jax_ltgemm._core.activations import Activation, count_gate_outputs
 from jax_ltgemm._core.axes import BLOCK, Size, ceil_div
 from jax_ltgemm._core.dtypes import F32
-from jax_ltgemm._quantize.gating import count_outputs
 from jax_ltgemm._quantize.reference import TILES, Block, Copy
 
+TARGET = "ltgemm_quantize_v1"
+
 _INPUTS = ("input", "gate", "up")
-# The part of a spanning tile that one block of threads sees.
+# The part of a spanning tile that one thread block reads.
 _PARTS = {(-1, -1): (BLOCK, BLOCK), (1, -1): (1, BLOCK), (-1, 1): (BLOCK, 1)}
 
 
 def cast(
-    activation: str | None,
+    activation: Activation | None,
     inputs: Sequence[jax.Array],
     copies: Sequence[Copy],
     scales: Sequence[Mapping[Copy, jax.Array]],
 ) -> list[tuple[jax.Array, jax.Array]]:
-    """The data and the scale of each output's copies, given its `scales` that span an axis."""
+    """Gives the data and the scale of each copy of each output. `scales` has the spanning ones."""
     count, m, n = shape = inputs[0].shape
     named = {"transposed" if copy.transposed else "straight": copy for copy in copies}
     operands, results = dict(zip(_INPUTS, inputs, strict=False)), {}
@@ -55,12 +59,12 @@ def cast(
 
 
 def measure(
-    activation: str | None, inputs: Sequence[jax.Array], blocks: Collection[Block]
+    activation: Activation | None, inputs: Sequence[jax.Array], blocks: Collection[Block]
 ) -> list[dict[Block, jax.Array]]:
-    """`tiles.maxima` of each output, from one pass, for one or two blocks that span an axis."""
+    """Gives `reference.maxima` of each output in one pass, for up to two spanning blocks."""
     named = dict(zip(("straight", "transposed"), sorted(blocks), strict=False))
     parts = {name: _PARTS[block] for name, block in named.items()}
-    outputs = range(count_outputs(inputs))
+    outputs = range(count_gate_outputs(len(inputs)))
     results = {
         f"{name}_scale_{i}": _scale_buffer(inputs[0].shape, part, False)
         for i in outputs
@@ -81,18 +85,18 @@ def measure(
 
 def launch(
     kernel: str,
-    activation: str | None,
+    activation: Activation | None,
     tiles: Mapping[str, str],
     operands: Mapping[str, jax.Array],
-    results: Buffers,
+    results: Mapping[str, jax.ShapeDtypeStruct],
 ) -> dict[str, jax.Array]:
     """Emits the call."""
     with jax.named_scope(f"ltgemm_quantize_{kernel}"):
-        arrays = jax.ffi.ffi_call(QUANTIZE_TARGET, list(results.values()))(
+        arrays = jax.ffi.ffi_call(TARGET, list(results.values()))(
             *operands.values(),
             buffers=" ".join([*operands, *results]),
             kernel=kernel,
-            activation=activation or "none",
+            activation=activation.name if activation else "none",
             straight_tile=tiles.get("straight", "absent"),
             transposed_tile=tiles.get("transposed", "absent"),
         )

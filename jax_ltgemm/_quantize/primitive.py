@@ -1,6 +1,6 @@
 """The primitive that makes one or two 8-bit copies of `x[..., m, n]`, each with its scale.
 
-With an `activation` it takes further inputs, and makes those copies of each of `gating.outputs`.
+With an `activation` it takes further inputs, and makes those copies of each output of `apply_gate`.
 """
 
 import functools
@@ -14,10 +14,11 @@ import jax.numpy as jnp
 from jax.extend.core import JaxprEqn, Primitive
 from jax.interpreters import ad, batching, mlir, partial_eval, xla
 
-from jax_ltgemm._core.axes import UNIT, check_lengths, measure
+from jax_ltgemm._core.activations import count_gate_outputs
+from jax_ltgemm._core.axes import UNIT, check_lengths, label_sizes
 from jax_ltgemm._core.dtypes import F32
 from jax_ltgemm._gemm.derivatives import NOT_LINEAR
-from jax_ltgemm._quantize import gating, lowering
+from jax_ltgemm._quantize import lowering
 from jax_ltgemm._quantize.reference import Copy
 from jax_ltgemm._sharding import meshes
 from jax_ltgemm._sharding.partition import spec_of
@@ -30,15 +31,15 @@ def _quantize_abstract_eval(*inputs: Any, copies: Sequence[Copy], **_: Any) -> l
     x = inputs[0]
     check_lengths(x.shape)
     axes = lowering.input_labels(x.ndim)
-    sizes = measure([(axes, x.shape)]) | {UNIT: 1}
-    cuts = dict(meshes.cuts_of(axes, x))
+    sizes = label_sizes([(axes, x.shape)]) | {UNIT: 1}
+    partition = dict(meshes.partition_of(axes, x))
     for label in "mn":
-        count = math.prod(x.sharding.mesh.shape[name] for name in cuts[label])
+        count = math.prod(x.sharding.mesh.shape[name] for name in partition[label])
         if sizes[label.upper()] % count == 0:
-            cuts[label.upper()] = cuts[label]
+            partition[label.upper()] = partition[label]
 
     def array(labels: str, shape: list[Any], dtype: Any) -> Any:
-        sharding = x.sharding.update(spec=spec_of(labels, cuts))
+        sharding = x.sharding.update(spec=spec_of(labels, partition))
         return x.update(shape=shape, dtype=dtype, weak_type=False, sharding=sharding)
 
     results = []
@@ -46,7 +47,7 @@ def _quantize_abstract_eval(*inputs: Any, copies: Sequence[Copy], **_: Any) -> l
         data, scale = copy.labels(axes)
         shape = [*map(sizes.__getitem__, data[:-1]), copy.length(x.shape)]
         results += [array(data, shape, copy.dtype), array(scale, [sizes[s] for s in scale], F32)]
-    return results * gating.count_outputs(inputs)
+    return results * count_gate_outputs(len(inputs))
 
 
 def _quantize_batch(
@@ -63,7 +64,7 @@ def _quantize_batch(
 
 
 def _quantize_dce(used: list[bool], *rest: Any) -> tuple[list[bool], JaxprEqn | None]:
-    """Drops a copy that nobody reads."""
+    """Drops a copy that nothing reads."""
     eqn = rest[-1]  # JAX 0.12 passes one more argument before it.
     copies = eqn.params["copies"]
     owners = [copies[index // 2 % len(copies)] for index in range(len(used))]

@@ -7,7 +7,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_ltgemm._core.axes import BLOCK, UNIT, Labelled, Size, ceil_div, measure, pad_axis, round_up
+from jax_ltgemm._core.axes import (
+    BLOCK,
+    UNIT,
+    Labelled,
+    Size,
+    ceil_div,
+    label_sizes,
+    pad_axis,
+    round_up,
+)
 from jax_ltgemm._core.dtypes import F32, I8, saturating_cast
 from jax_ltgemm._core.reference import amax
 
@@ -35,7 +44,7 @@ class Copy:
     """One 8-bit copy of the input, with its scale.
 
     Attributes:
-        block: In the input's orientation.
+        block: The elements that share a scale, in the input's orientation.
         transposed: The data and the scale have their last two axes swapped.
         padded: Zeros lengthen the data's last axis to what cuBLASLt takes.
     """
@@ -46,12 +55,12 @@ class Copy:
     padded: bool = False
 
     def labels(self, axes: str) -> tuple[str, str]:
-        """Those of the data and of the scale, given the input's."""
+        """The labels of the data and of the scale, given those of the input."""
         step = -1 if self.transposed else 1
         return axes[:-2] + axes[-2:][::step], axes[:-2] + scale_labels(axes, self.block)[::step]
 
     def length(self, shape: tuple[Size, ...]) -> Size:
-        """Of the data's last axis, given the input's shape."""
+        """The length of the data's last axis, given the input's shape."""
         return round_up(shape[-2 if self.transposed else -1], _ROW_MULTIPLE if self.padded else 1)
 
     def orient(self, array: jax.Array) -> jax.Array:
@@ -82,6 +91,6 @@ def scale_for(largest: jax.Array, dtype: np.dtype) -> jax.Array:
 def cast(x: jax.Array, scale: jax.Array, copy: Copy) -> jax.Array:
     """The copy's data, from `x[count, m, n]` and its scale in the same orientation."""
     labelled = Labelled(scale, "b" + scale_labels("mn", copy.block))
-    divisor = labelled.spread("bmn", measure([("bmn", x.shape)]))
+    divisor = labelled.arrange("bmn", label_sizes([("bmn", x.shape)]))
     data = saturating_cast(x.astype(F32) / divisor, copy.dtype)
     return pad_axis(copy.orient(data), 2, copy.length(x.shape))

@@ -1,4 +1,4 @@
-"""Automatic meshes: XLA's partitioner cuts an operation while compiling, and calls back here."""
+"""Automatic meshes: XLA's partitioner chooses shardings while compiling, and calls back here."""
 
 import dataclasses
 import functools
@@ -18,15 +18,16 @@ from jax.experimental.xla_metadata import set_xla_metadata
 from jax.interpreters import mlir
 from jax.sharding import AbstractMesh, Mesh, NamedSharding
 
-from jax_ltgemm._core.axes import BLOCK, UNIT, Labelled, Sizes, measure
+from jax_ltgemm._core.axes import UNIT, Labelled, Sizes, label_sizes
 from jax_ltgemm._sharding.meshes import explicit_mesh
-from jax_ltgemm._sharding.partition import Cuts, Operation, spec_of
+from jax_ltgemm._sharding.partition import Operation, Partition, spec_of
 
+OPERATION_ATTRIBUTE = "ltgemm_operation"
 _SHARDY_OPTION = "jax_use_shardy_partitioner"
 
 
 def is_needed(ctx: mlir.LoweringRuleContext) -> bool:
-    """Whether the operands are whole arrays over several devices, which their types do not cut."""
+    """Whether the program spans several devices, and the operands' types do not say how."""
     if (mesh := explicit_mesh(ctx.avals_in)) and not mesh.auto_axes:
         return False
     context: Any = ctx.module_context.axis_context
@@ -41,7 +42,7 @@ def obstacle(ctx: mlir.LoweringRuleContext) -> str | None:
     if hasattr(context, "manual_axes"):
         return "only some of the mesh's axes are manual; leave axis_names out of shard_map"
     if ctx.module_context.lowering_parameters.for_export:
-        return "an automatic mesh cannot be exported with the call; make its axes explicit"
+        return "an automatic mesh cannot be exported with a custom call; make its axes explicit"
     # From JAX 0.12.2 on, Shardy is the only partitioner and this option has no effect.
     if jax.__version_info__ < (0, 12, 2) and not jax.config.values.get(_SHARDY_OPTION, True):
         return f"{_SHARDY_OPTION} is off"
@@ -51,10 +52,11 @@ def obstacle(ctx: mlir.LoweringRuleContext) -> str | None:
 
 
 def with_mesh(ctx: mlir.LoweringRuleContext) -> mlir.LoweringRuleContext:
-    """`custom_partitioning` wants a mesh, which JAX withholds from other primitives' lowerings.
+    """Adds the mesh that `custom_partitioning` needs, which JAX withholds from our lowering.
 
-    It only names places, so any devices will do. With an axis for each prime factor it also spells
-    the shardings of a mesh that is out of sight, and those that a reshape makes.
+    The mesh only names positions, so any devices will do. It gets an axis for each prime factor of
+    the device count. It can then express the shardings of a mesh that appears only in
+    `jit(in_shardings=...)`, and those that a reshape makes.
     """
     module: Any = ctx.module_context
     count = module.axis_context.num_devices
@@ -80,25 +82,28 @@ def _devices(ctx: mlir.LoweringRuleContext) -> Sequence[jax.Device]:
 
 
 def partitioned(operation: Operation, *arrays: jax.Array) -> Sequence[jax.Array]:
-    """The operation's results from whole arrays, computed on each device's shards."""
-    sizes = measure(zip(operation.operand_axes, (x.shape for x in arrays), strict=True))
-    whole = custom_partitioning(lambda *arrays: operation.whole(*arrays))
-    whole.def_partition(
-        functools.partial(_partition, operation, jax.enable_x64.value),
+    """Runs the operation on each device's shards, whichever XLA chooses."""
+    shapes = zip(operation.operand_axes, (x.shape for x in arrays), strict=True)
+    sizes = label_sizes(shapes, operation.block)
+    function = custom_partitioning(lambda *arrays: operation.reference(*arrays))
+    function.def_partition(
+        functools.partial(_partition_rule, operation, jax.enable_x64.value),
         decode_shardings=False,
         sharding_rule=_sharding_rule(operation, sizes),
     )
     # The operation is otherwise only in a closure, where the compilation cache would not see it.
-    with set_xla_metadata(ltgemm_operation=repr(operation)):
-        return whole(*arrays)
+    with set_xla_metadata(**{OPERATION_ATTRIBUTE: repr(operation)}):
+        return function(*arrays)
 
 
 def _sharding_rule(operation: Operation, sizes: Sizes) -> SdyShardingRule:
-    """An axis of whole blocks is their number times 128, so its scales are sharded with it."""
-    labels = "".join([*operation.operand_axes, *operation.result_axes])
-    blocked = {
-        x for x in "mnk" if x.upper() in labels and sizes[x] % BLOCK == 0 and sizes[x] > BLOCK
-    }
+    """Tells Shardy which axes go together.
+
+    An axis of whole blocks is factored into (blocks, block size), so its scales shard with it.
+    """
+    labels, block = "".join([*operation.operand_axes, *operation.result_axes]), operation.block
+    in_blocks = {label.lower() for label in labels if label.isupper()}
+    blocked = {x for x in in_blocks if sizes[x] % block == 0 and sizes[x] > block}
     units = itertools.count()
 
     def factor(label: str) -> str | CompoundFactor:
@@ -110,37 +115,37 @@ def _sharding_rule(operation: Operation, sizes: Sizes) -> SdyShardingRule:
         tuple(ArrayMapping(*map(factor, axes)) for axes in arrays)
         for arrays in (operation.operand_axes, operation.result_axes)
     )
-    within: dict[str, Any] = {f"within_{label}": BLOCK for label in blocked}
+    within: dict[str, Any] = {f"within_{label}": block for label in blocked}
     return SdyShardingRule(operands, results, **within)
 
 
-def _partition(
+def _partition_rule(
     operation: Operation, x64: bool, mesh: Mesh, arguments: Any, results: Any
 ) -> tuple[Mesh, Callable[..., Any], Any, Any]:
     operands = list(map(Labelled, arguments, operation.operand_axes))
-    cuts = operation.choose_cuts(
-        [_cuts_of(operand, mesh) for operand in operands],
-        _cuts_of(Labelled(results[0], operation.result_axes[0]), mesh),
-        measure((operand.axes, operand.array.shape) for operand in operands),
+    partition = operation.choose_partition(
+        [_partition_of(operand, mesh) for operand in operands],
+        _partition_of(Labelled(results[0], operation.result_axes[0]), mesh),
+        label_sizes(((x.axes, x.array.shape) for x in operands), operation.block),
         mesh.shape,
     )
 
     def on_each_device(*arrays: jax.Array) -> Sequence[jax.Array]:
         # This runs while compiling, perhaps on another thread or under the caller's mesh.
         with jax.enable_x64(x64), jax.sharding.use_abstract_mesh(AbstractMesh((), ())):
-            return operation.on_shards(cuts, *arrays)
+            return operation.on_shards(partition, *arrays)
 
     def shardings(labels: Sequence[str]) -> list[NamedSharding]:
-        return [NamedSharding(mesh, spec_of(axes, cuts)) for axes in labels]
+        return [NamedSharding(mesh, spec_of(axes, partition)) for axes in labels]
 
     operand_shardings = tuple(shardings(operation.operand_axes))
     return mesh, on_each_device, shardings(operation.result_axes), operand_shardings
 
 
-def _cuts_of(operand: Labelled, mesh: Mesh) -> Cuts:
-    """The mesh axes that split each label, slowest first.
+def _partition_of(operand: Labelled, mesh: Mesh) -> Partition:
+    """The mesh axes that shard each label, major axis first.
 
-    XLA may have chosen a sharding that no `PartitionSpec` spells. This then gives a near one.
+    XLA may have chosen a sharding that no `PartitionSpec` expresses. This then gives a similar one.
     """
     rank = len(operand.axes)
     tiles = operand.array.sharding.devices_indices_map((mesh.size,) * rank)

@@ -1,4 +1,4 @@
-"""Explicit mesh axes: lowering cuts an operation by the types of its operands and its results."""
+"""Explicit mesh axes: lowering partitions an operation by the shardings in its types."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -7,39 +7,44 @@ from typing import Any
 import jax
 from jax.sharding import NamedSharding
 
-from jax_ltgemm._core.axes import measure
-from jax_ltgemm._sharding.meshes import cuts_of, explicit_mesh
+from jax_ltgemm._core.axes import label_sizes
+from jax_ltgemm._sharding.meshes import explicit_mesh, partition_of
 from jax_ltgemm._sharding.partition import Operation, spec_of
 
 
-def evaluate(
+def partitioned(
     operation: Operation,
-    whole: Callable[..., Sequence[jax.Array]],
+    on_automatic_mesh: Callable[..., Sequence[jax.Array]],
     arrays: Sequence[jax.Array],
-    results: Sequence[Any],
+    result_types: Sequence[Any],
 ) -> Sequence[jax.Array]:
-    """Results of these types. If some mesh axes are automatic, `whole` makes them."""
-    mesh = explicit_mesh(results)
+    """Runs the operation under `shard_map`, and gives its results the shardings of `result_types`.
+
+    If the mesh also has automatic axes, all become automatic and `on_automatic_mesh` runs instead.
+    """
+    mesh = explicit_mesh(result_types)
     assert mesh is not None
-    shardings = [NamedSharding(mesh, result.sharding.spec) for result in results]
+    shardings = [NamedSharding(mesh, result.sharding.spec) for result in result_types]
     with jax.sharding.use_abstract_mesh(mesh):
         if mesh.auto_axes:
-            automatic = jax.sharding.auto_axes(lambda *x: list(whole(*x)), axes=mesh.explicit_axes)
+            automatic = jax.sharding.auto_axes(
+                lambda *arrays: list(on_automatic_mesh(*arrays)), axes=mesh.explicit_axes
+            )
             return automatic(*arrays, out_sharding=shardings)
 
         operands = list(zip(operation.operand_axes, arrays, strict=True))
-        cuts = operation.choose_cuts(
-            [cuts_of(axes, jax.typeof(array)) for axes, array in operands],
-            cuts_of(operation.result_axes[0], results[0]),
-            measure((axes, array.shape) for axes, array in operands),
+        partition = operation.choose_partition(
+            [partition_of(axes, jax.typeof(array)) for axes, array in operands],
+            partition_of(operation.result_axes[0], result_types[0]),
+            label_sizes(((axes, array.shape) for axes, array in operands), operation.block),
             mesh.shape,
         )
-        in_specs = tuple(spec_of(axes, cuts) for axes in operation.operand_axes)
+        in_specs = tuple(spec_of(axes, partition) for axes in operation.operand_axes)
         sharded = jax.shard_map(
-            functools.partial(operation.on_shards, cuts),
+            functools.partial(operation.on_shards, partition),
             axis_names=frozenset(mesh.explicit_axes),
             in_specs=in_specs,
-            out_specs=[spec_of(axes, cuts) for axes in operation.result_axes],
+            out_specs=[spec_of(axes, partition) for axes in operation.result_axes],
             check_vma=False,
         )
         return jax.sharding.reshard(

@@ -1,4 +1,4 @@
-"""Cuts of labelled axes over a mesh, and the operations that can be cut."""
+"""`Partition`, which says how labelled axes are sharded, and the operations that can be."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Protocol
@@ -10,12 +10,15 @@ from jax.sharding import PartitionSpec
 
 from jax_ltgemm._core.axes import Sizes
 
-# The mesh axes that split each label.
-Cuts = Mapping[str, tuple[str, ...]]
+# The mesh axes that shard each label. It is a `PartitionSpec` by label instead of by position.
+Partition = Mapping[str, tuple[str, ...]]
 
 
 class Operation(Protocol):
-    """A function of labelled arrays that can run on shards. Its `repr` tells it from any other."""
+    """A function of labelled arrays that can run on shards.
+
+    Its `repr` goes into the compilation cache's key, so it must show all that affects the results.
+    """
 
     @property
     def operand_axes(self) -> Sequence[str]: ...
@@ -23,27 +26,37 @@ class Operation(Protocol):
     @property
     def result_axes(self) -> Sequence[str]: ...
 
-    def whole(self, *arrays: jax.Array) -> Sequence[jax.Array]:
-        """The results, in plain JAX."""
+    @property
+    def block(self) -> int:
+        """The block size of the upper-case labels."""
 
-    def choose_cuts(
-        self, given: Sequence[Cuts], wanted: Cuts, sizes: Sizes, mesh_shape: Mapping[str, int]
-    ) -> Cuts:
-        """Those to run with, from those of the operands and of the first result."""
+    def reference(self, *arrays: jax.Array) -> Sequence[jax.Array]:
+        """Computes the results from unsharded operands, in plain JAX."""
 
-    def on_shards(self, cuts: Cuts, *arrays: jax.Array) -> Sequence[jax.Array]:
-        """One device's results, from its shards of the operands."""
+    def choose_partition(
+        self,
+        operands: Sequence[Partition],
+        result: Partition,
+        sizes: Sizes,
+        mesh_shape: Mapping[str, int],
+    ) -> Partition:
+        """Chooses the partition to run with, given those of the operands and the first result."""
 
-
-def spec_of(axes: Iterable[str], cuts: Cuts) -> PartitionSpec:
-    return PartitionSpec(*(cuts.get(label) for label in axes))
-
-
-def across(labels: Iterable[str], cuts: Cuts) -> tuple[str, ...]:
-    """The mesh axes that split any of these labels."""
-    return sum((cuts.get(label, ()) for label in labels), ())
+    def on_shards(self, partition: Partition, *arrays: jax.Array) -> Sequence[jax.Array]:
+        """Computes one device's results from its shards of the operands."""
 
 
-def largest(magnitudes: jax.Array, names: tuple[str, ...]) -> jax.Array:
-    """The float32 maxima over these mesh axes. Compared as bits, NaN wins on every platform."""
-    return lax.pmax(magnitudes.view(jnp.uint32), names).view(jnp.float32) if names else magnitudes
+def spec_of(axes: Iterable[str], partition: Partition) -> PartitionSpec:
+    return PartitionSpec(*(partition.get(label) for label in axes))
+
+
+def mesh_axes_of(labels: Iterable[str], partition: Partition) -> tuple[str, ...]:
+    """The mesh axes that shard any of these labels."""
+    return sum((partition.get(label, ()) for label in labels), ())
+
+
+def max_over_devices(magnitudes: jax.Array, mesh_axes: tuple[str, ...]) -> jax.Array:
+    """`lax.pmax` for float32 magnitudes. It compares bit patterns, so that a NaN always wins."""
+    if not mesh_axes:
+        return magnitudes
+    return lax.pmax(magnitudes.view(jnp.uint32), mesh_axes).view(jnp.float32)

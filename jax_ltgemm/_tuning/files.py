@@ -9,7 +9,7 @@ from pathlib import Path
 import jax
 
 from jax_ltgemm._backends import devices
-from jax_ltgemm._tuning import format as _tuning_format
+from jax_ltgemm._tuning import format as file_format
 from jax_ltgemm._tuning.format import Entry, key_of
 
 # Every entry that was loaded, whether or not this process can use it.
@@ -28,7 +28,7 @@ def save_tuning(path: str | os.PathLike[str]) -> None:
     """
     entries = _loaded | {key_of(entry): entry for entry in _choices()}
     try:
-        content = _tuning_format.write(entries.values())
+        content = file_format.write(entries.values())
     except ValueError as error:
         raise ValueError(f"Cannot save {path}: {error}.") from None
     _replace(Path(path), content)
@@ -38,7 +38,7 @@ def load_tuning(path: str | os.PathLike[str]) -> None:
     """Makes the choices in a file of `save_tuning`, so that their products are not timed.
 
     Call it before they first run. Entries for another GPU or cuBLAS are not used, but are saved
-    again. It warns of an entry that differs from a choice already made, which stands, and of one
+    again. It warns of an entry that differs from a choice already made, which is kept, and of one
     whose algorithm fails cuBLASLt's check or a guard. It starts JAX's backend.
 
     Raises:
@@ -47,21 +47,21 @@ def load_tuning(path: str | os.PathLike[str]) -> None:
             than 32 MiB. Nothing is then loaded.
     """
     with Path(path).open("rb") as file:
-        content = file.read(_tuning_format.MOST_BYTES + 1)
+        content = file.read(file_format.MOST_BYTES + 1)
     try:
-        entries = _tuning_format.read(content)
+        entries = file_format.read(content)
     except ValueError as error:
         raise ValueError(f"Cannot load {path}: {error}.") from None
 
     gpus = {_setting(gpu): gpu for gpu in devices.gpus()}
     refusals = []
     for entry in entries:
-        standing = _loaded.setdefault(key_of(entry), entry)
+        earlier = _loaded.setdefault(key_of(entry), entry)
         if gpu := gpus.get((entry["gpu"], entry["multiprocessors"], entry["cublas"])):
             adopt = devices.open_extension(gpu).adopt
             reason = adopt(gpu.local_hardware_id, entry["problem"], entry["algorithm"])
         else:
-            reason = "another algorithm was loaded before" if standing != entry else ""
+            reason = "another algorithm was loaded before" if earlier != entry else ""
         if reason:
             refusals.append("{m} x {n} x {k}: ".format(**entry["problem"]) + reason)
     if refusals:
@@ -73,7 +73,7 @@ def load_tuning(path: str | os.PathLike[str]) -> None:
 
 
 def _setting(gpu: jax.Device) -> tuple[str, int, str]:
-    """What an entry must match."""
+    """The model, multiprocessor count and cuBLAS version that an entry for this GPU must have."""
     name, multiprocessors = devices.open_extension(gpu).model(gpu.local_hardware_id)
     return name, multiprocessors, _cublas()
 

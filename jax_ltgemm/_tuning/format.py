@@ -3,8 +3,8 @@
 import json
 import re
 import reprlib
-from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple, get_args
+from collections.abc import Iterable
+from typing import Any, get_args
 
 from jax_ltgemm._backends.cublaslt.call import EPILOGUES, FEWEST_SMS, ScaleMode
 from jax_ltgemm._core.dtypes import RESULT_TYPES
@@ -16,70 +16,46 @@ MOST_BYTES = 32 * 2**20
 Entry = dict[str, Any]
 
 
-class _Value(NamedTuple):
-    description: str
-    accepts: Callable[[Any], object]
-
-
-def _integer(least: int, bits: int) -> _Value:
-    description = f"an integer from {least} to 2**{bits} - 1"
-    return _Value(description, lambda x: type(x) is int and least <= x < 2**bits)
-
-
-def _one_of(*options: object) -> _Value:
-    description = f"one of {json.dumps(options)}"
-    return _Value(description, lambda x: type(x) is type(options[0]) and x in options)
-
-
-def _text(description: str, pattern: str) -> _Value:
-    return _Value(description, lambda x: isinstance(x, str) and re.fullmatch(pattern, x))
-
-
-_FLAG, _SIZE, _SCALE_MODE = _one_of(False, True), _integer(1, 31), _one_of(*get_args(ScaleMode))
+# The fields of an entry. A range stands for an integer, a tuple for one of its values, a pattern
+# for a string, and a dict for an object.
+_COUNT, _SIZE, _FLAG = range(2**31), range(1, 2**31), (False, True)
 _BUFFER = {
-    "type": _one_of(*(dtype.name for dtype in RESULT_TYPES)),
-    "row_length": _integer(1, 63),
-    "batch_stride": _integer(0, 63),
-    "alignment": _one_of(1, 2, 4, 8, 16),
+    "type": tuple(dtype.name for dtype in RESULT_TYPES),
+    "row_length": range(1, 2**63),
+    "batch_stride": range(2**63),
+    "alignment": (1, 2, 4, 8, 16),
 }
 _OPTIONAL = ("c", "bias", "aux", "x_scale", "w_scale", "d_scale", "alpha", "beta", "amax")
 _ENTRY = {
-    "gpu": _text("a GPU's name", r".+"),
+    "gpu": re.compile(r".+"),
     "multiprocessors": _SIZE,
-    "cublas": _text('a version such as "13.1.0"', r"\d+\.\d+\.\d+"),
+    "cublas": re.compile(r"\d+\.\d+\.\d+"),
     "problem": {
         **dict.fromkeys(("m", "n", "k", "batch"), _SIZE),
         **dict.fromkeys(("x_transposed", "w_transposed", "fast_accumulation"), _FLAG),
-        **dict.fromkeys(("x_scale_mode", "w_scale_mode"), _SCALE_MODE),
-        "compute": _one_of(*get_args(Compute)),
-        "epilogue": _one_of(*EPILOGUES),
-        "workspace_limit": _integer(0, 62),
-        "sm_count": _Value(
-            f"0, or an integer from {FEWEST_SMS}",
-            lambda x: _integer(0, 31).accepts(x) and not 0 < x < FEWEST_SMS,
-        ),
+        **dict.fromkeys(("x_scale_mode", "w_scale_mode"), get_args(ScaleMode)),
+        "compute": get_args(Compute),
+        "epilogue": EPILOGUES,
+        "workspace_limit": range(2**62),
+        "sm_count": _COUNT,
         "buffers": dict.fromkeys(("x", "w", "d", *_OPTIONAL), _BUFFER),
     },
     "algorithm": {
-        **dict.fromkeys(("id", "tile", "stages", "cluster", "inner_shape"), _integer(0, 31)),
-        **dict.fromkeys(("reduction", "swizzle", "option"), _integer(0, 31)),
-        "splits": _integer(-(2**31), 31),
+        **dict.fromkeys(("id", "tile", "stages", "cluster", "inner_shape"), _COUNT),
+        **dict.fromkeys(("reduction", "swizzle", "option"), _COUNT),
+        "splits": range(-(2**31), 2**31),
     },
 }
-_FILE = {
-    "format": _one_of(FORMAT),
-    "version": _one_of(VERSION),
-    "entries": _Value("a list", lambda x: isinstance(x, list)),
-}
+_FILE = {"format": (FORMAT,), "version": (VERSION,), "entries": list}
 
 
 def key_of(entry: Entry) -> str:
-    """All that must match for the entry's algorithm to be used."""
+    """Everything that must match for the entry's algorithm to be used."""
     return json.dumps({**entry, "algorithm": None}, sort_keys=True)
 
 
 def write(entries: Iterable[Entry]) -> bytes:
-    """One entry to a line and in a fixed order, so that files compare well."""
+    """Formats the entries one to a line and in a fixed order, so that files can be diffed."""
     lines = ",".join(f"\n{json.dumps(entry)}" for entry in sorted(entries, key=key_of))
     content = f'{{"format": "{FORMAT}", "version": {VERSION}, "entries": [{lines}\n]}}\n'.encode()
     _check_size(content)
@@ -87,7 +63,7 @@ def write(entries: Iterable[Entry]) -> bytes:
 
 
 def read(content: bytes) -> list[Entry]:
-    """Raises `ValueError` unless all of it is right."""
+    """Parses a file's content. Raises `ValueError` if any part of it is wrong."""
     _check_size(content)
     try:
         file = json.loads(content, object_pairs_hook=_without_repeats)
@@ -105,6 +81,9 @@ def read(content: bytes) -> list[Entry]:
     entries: dict[str, Entry] = {}
     for index, entry in enumerate(file["entries"]):
         _check(entry, _ENTRY, f"entries[{index}]")
+        if 0 < (count := entry["problem"]["sm_count"]) < FEWEST_SMS:
+            place = f"entries[{index}].problem.sm_count"
+            raise ValueError(f"{place} is {count}, but must be 0 or at least {FEWEST_SMS}")
         if entries.setdefault(key_of(entry), entry) != entry:
             raise ValueError(f"entries[{index}] gives an earlier entry's problem another algorithm")
     return list(entries.values())
@@ -124,16 +103,30 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return fields
 
 
-def _check(value: Any, schema: Any, place: str) -> None:
-    if isinstance(schema, _Value):
-        if not schema.accepts(value):
-            raise ValueError(f"{place} is {reprlib.repr(value)}, but must be {schema.description}")
-        return
+def _check(value: Any, fields: dict[str, Any], place: str) -> None:
     if not isinstance(value, dict):
         raise ValueError(f"{place} is {reprlib.repr(value)}, but must be an object")
-    if unknown := sorted(value.keys() - schema.keys()):
+    if unknown := sorted(value.keys() - fields.keys()):
         raise ValueError(f"{place} has the unknown field {reprlib.repr(unknown[0])}")
-    if missing := sorted(schema.keys() - value.keys() - set(_OPTIONAL)):
+    if missing := sorted(fields.keys() - value.keys() - set(_OPTIONAL)):
         raise ValueError(f"{place} lacks the field {missing[0]!r}")
     for name, field in value.items():
-        _check(field, schema[name], name if schema is _FILE else f"{place}.{name}")
+        allowed, path = fields[name], name if fields is _FILE else f"{place}.{name}"
+        if isinstance(allowed, dict):
+            _check(field, allowed, path)
+        elif wanted := _mismatch(field, allowed):
+            raise ValueError(f"{path} is {reprlib.repr(field)}, but must be {wanted}")
+
+
+def _mismatch(value: Any, allowed: Any) -> str | None:
+    """What the value should have been, or `None` if it is allowed."""
+    if isinstance(allowed, range):
+        fits = type(value) is int and value in allowed
+        return None if fits else f"an integer from {allowed.start} to {allowed.stop - 1}"
+    if isinstance(allowed, tuple):
+        fits = type(value) is type(allowed[0]) and value in allowed
+        return None if fits else f"one of {json.dumps(allowed)}"
+    if isinstance(allowed, re.Pattern):
+        fits = isinstance(value, str) and bool(allowed.fullmatch(value))
+        return None if fits else f"a string that matches {allowed.pattern}"
+    return None if isinstance(value, allowed) else f"a {allowed.__name__}"

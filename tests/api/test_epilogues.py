@@ -29,7 +29,7 @@ from tests.support.oracle import (
 
 
 @pytest.mark.parametrize("with_bias", [False, True])
-@pytest.mark.parametrize("activation", [None, "relu", "gelu"])
+@pytest.mark.parametrize("activation", [None, "relu", "gelu", "silu"])
 @pytest.mark.parametrize(
     ("dtype", "out_dtype"),
     [

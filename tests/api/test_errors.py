@@ -36,13 +36,13 @@ BAD_VALUES = [
     ({"a_scale": ones(4, 2)}, r"a_scale has shape \(4, 2\).*1, 300, or 3 .*Orient"),
     ({"b_scale": ones(5, 1)}, r"b_scale has shape \(5, 1\)"),
     ({"a": ones(2, 4, 300), "a_scale": ones(3, 4, 1)}, r"batch.*a_scale has shape \(3, 4, 1\)"),
-    ({"activation": "silu"}, "activation is 'silu'.*jax.nn.silu"),
+    ({"activation": "mish"}, "activation is 'mish'.*gelu.*silu.*jax.nn.mish"),
     ({"activation": jnp.sum}, r"activation.*\(4, 5\) into \(\).*elementwise"),
     ({"precision": "best"}, "precision is 'best'.*highest"),
     ({"precision": ("high",) * 3}, "precision is"),
     ({"precision": lax.DotAlgorithm(F16, BF16, F32)}, "precision is.*Preset"),
     ({"precision": "ANY_F8_ANY_F8_F32"}, "needs FP8 operands, but a is float32"),
-    ({"implementation": "cuda"}, "implementation is 'cuda'.*cublaslt"),
+    ({"implementation": "cublas"}, "implementation is 'cublas'.*cuda.*cublaslt"),
 ]
 
 BAD_TYPES = [

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import jax_ltgemm as lt
+from jax_ltgemm._core.activations import parse_activation
 from jax_ltgemm._quantize.primitive import quantize_p
 from jax_ltgemm._quantize.reference import Copy
 from tests.fp8.test_recipes import both_passes, each_recipe, run
@@ -16,19 +17,27 @@ from tests.fp8.test_serving import stored
 from tests.support import fp8_oracle
 from tests.support.fp8_oracle import RECIPES, assert_near, distance, uneven
 from tests.support.lowered import lower, spec
-from tests.support.oracle import BF16, E4M3, F16, F32, gelu, gelu_slope, normal, wide
+from tests.support.oracle import (
+    BF16,
+    E4M3,
+    F16,
+    F32,
+    gelu,
+    gelu_derivative,
+    normal,
+    sigmoid,
+    silu,
+    silu_derivative,
+    wide,
+)
 
 any_recipe = pytest.mark.parametrize("recipe", [None, *RECIPES])
 
 
-def sigmoid(z):
-    return 0.5 + np.tanh(z / 2) / 2
-
-
-# Each as the library takes it, and it and its slope in NumPy.
+# Each as the library takes it, and it and its derivative in NumPy.
 ACTIVATIONS = {
-    "silu": (jax.nn.silu, lambda z: z * sigmoid(z), lambda z: sigmoid(z) * (1 + z * sigmoid(-z))),
-    "gelu": ("gelu", gelu, gelu_slope),
+    "silu": (jax.nn.silu, silu, silu_derivative),
+    "gelu": ("gelu", gelu, gelu_derivative),
     "relu": (jax.nn.relu, lambda z: np.maximum(z, 0), lambda z: z > 0),
     "tanh": (jnp.tanh, np.tanh, lambda z: 1 - np.tanh(z) ** 2),
     "none": (None, lambda z: z, np.ones_like),
@@ -57,10 +66,10 @@ def step(recipe, g, x, w_gate, w_up, w_down, activation="silu"):
             return fp8_oracle.step(recipe, x, w, g)
         return x @ w, g @ w.T, x.reshape(-1, len(w)).T @ g.reshape(-1, w.shape[1])
 
-    _, function, slope = ACTIVATIONS[activation]
+    _, function, derivative = ACTIVATIONS[activation]
     gate, up = layer(x, w_gate)[0], layer(x, w_up)[0]
     y, dh, dw_down = layer(function(gate) * up, w_down, g)
-    _, dx_gate, dw_gate = layer(x, w_gate, dh * up * slope(gate))
+    _, dx_gate, dw_gate = layer(x, w_gate, dh * up * derivative(gate))
     _, dx_up, dw_up = layer(x, w_up, dh * function(gate))
     return [y, dx_gate + dx_up, dw_gate, dw_up, dw_down]
 
@@ -204,9 +213,13 @@ def test_empty_axes_and_a_single_vector(gated_mlp, recipe, shape):
 def test_the_quantiser_makes_both_cotangents_in_one_pass(way, activation, block, shape, dtype):
     inputs = [uneven(shape, dtype, seed) for seed in range(3)]
     copies = Copy(E4M3, block), Copy(E4M3, block[::-1], transposed=True)
-    results = quantize_p.bind(*inputs, activation=activation, copies=copies, implementation=None)
-    (x, gate, up), (_, function, slope) = map(wide, inputs), ACTIVATIONS[activation]
-    for values, own in ((x * function(gate), results[:4]), (x * up * slope(gate), results[4:])):
+    row = parse_activation(activation)
+    results = quantize_p.bind(*inputs, activation=row, copies=copies, implementation=None)
+    (x, gate, up), (_, function, derivative) = map(wide, inputs), ACTIVATIONS[activation]
+    for values, own in (
+        (x * function(gate), results[:4]),
+        (x * up * derivative(gate), results[4:]),
+    ):
         values = values.astype(dtype)
         for oriented, (data, scale) in ((values, own[:2]), (values.swapaxes(-1, -2), own[2:])):
             want_data, want_scale = fp8_oracle.quantize(oriented, E4M3, block)
@@ -245,7 +258,7 @@ X, W = np.ones((4, 4), F32), np.ones((4, 6), F32)
         ((X, W, X, W.T), {}, r"w_gate has shape \(4, 6\) and w_up has shape \(4, 4\)"),
         ((X, W.T, W, W.T), {}, r"x has shape \(4, 4\) and w_gate"),
         ((X, W, W, W), {}, r"x @ w_up has shape \(4, 6\) and w_down"),
-        ((X, W, W, W.T), {"activation": "swish"}, "activation is 'swish'.*jax.nn.silu"),
+        ((X, W, W, W.T), {"activation": "swish"}, "activation is 'swish'.*\"silu\""),
         ((X, W, W, W.T), {"activation": jnp.sum}, "must be elementwise"),
         ((X, W, W, W.T), {"recipe": "fp4"}, "recipe is 'fp4'"),
     ],

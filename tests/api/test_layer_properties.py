@@ -12,13 +12,22 @@ import numpy as np
 
 import jax_ltgemm as lt
 from tests.support import fp8_oracle
-from tests.support.oracle import BF16, F16, F32, assert_rounded, gelu, gelu_slope, integers, wide
+from tests.support.oracle import (
+    BF16,
+    F16,
+    F32,
+    assert_rounded,
+    gelu,
+    gelu_derivative,
+    integers,
+    wide,
+)
 from tests.support.seeded import Draw, padding, parametrize_seeds, running
 
 LONGEST = 8192
 # Fast accumulation errs by sqrt(K) / 2^11 at most. Up to this K, that is far less than a term.
 LONGEST_FAST = 512
-# Covers cuBLASLt's GELU and its slope, which are right to four or five digits.
+# Covers cuBLASLt's GELU and its derivative, which are right to four or five digits.
 GELU_ERROR = 2**-12
 
 
@@ -68,8 +77,8 @@ def clear_of_ties(shape, dtype, seed):
 
 def fp8_error(a, b, fast=False):
     """Tensor cores cut each term to 13 bits of the running sum, which is emptied every 128."""
-    depth = len(b) if fast else min(len(b), 128)
-    return np.sqrt(depth) * 2**-11 * norm(a, b)
+    terms = len(b) if fast else min(len(b), 128)
+    return np.sqrt(terms) * 2**-11 * norm(a, b)
 
 
 def test_any_layer_under_a_recipe(linear, seed):
@@ -90,7 +99,7 @@ def test_any_layer_under_a_recipe(linear, seed):
         y = fp8_oracle.step(name, x, w, g)[0] + wide(bias)
         error = fp8_error(x, w, recipe.fast_forward) + 2**-22 * np.abs(y)
         if relu:
-            g[np.abs(y) <= error] = 0  # There, either slope is right.
+            g[np.abs(y) <= error] = 0  # There, either derivative is right.
         dz = wide(g) * (y > 0) if relu else wide(g)
         _, dx, dw = fp8_oracle.step(name, x, w, dz)
         wanted = {
@@ -120,12 +129,12 @@ def stored(value, error, dtype, precision):
 def activate(activation, z, dh, dtype):
     """The activation of `z` and the cotangent of `z`, each with its error."""
     if activation != "gelu":
-        slope = z > 0 if activation else 1
-        return (z * slope, 0), (dh * slope, 0)
+        derivative = z > 0 if activation else 1
+        return (z * derivative, 0), (dh * derivative, 0)
     # Either may be rounded first. GELU's first two derivatives stay below 1.2.
     z_error, dh_error = (np.abs(wide(each.astype(dtype)) - each) for each in (z, dh))
     error = GELU_ERROR + 1.2 * z_error
-    return (gelu(z), error), (dh * gelu_slope(z), np.abs(dh) * error + 1.2 * dh_error)
+    return (gelu(z), error), (dh * gelu_derivative(z), np.abs(dh) * error + 1.2 * dh_error)
 
 
 def test_any_linear_or_mlp(linear, seed):

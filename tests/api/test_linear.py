@@ -11,7 +11,7 @@ from jax.test_util import check_grads
 
 import jax_ltgemm as lt
 from jax_ltgemm._backends import devices
-from jax_ltgemm._backends.cublaslt import call as _call
+from jax_ltgemm._backends.cublaslt import call as cublaslt_call
 from tests.support.derivatives import (
     assert_close,
     assert_same_function,
@@ -26,7 +26,7 @@ from tests.support.oracle import (
     assert_right,
     bias_of,
     gelu,
-    gelu_slope,
+    gelu_derivative,
     integers,
     normal,
     wide,
@@ -129,24 +129,24 @@ def test_the_gradient_keeps_the_precision_that_the_product_was_traced_with():
 def test_every_algorithm_of_the_gelu_epilogues(dtype, sizes):
     m, hidden, k = sizes
     x, w = integers((m, k), dtype), (integers((k, hidden)) / 32).astype(dtype)
-    bias, slope_at = bias_of(1, hidden, dtype=dtype), normal((m, hidden), dtype)
+    bias, preactivation = bias_of(1, hidden, dtype=dtype), normal((m, hidden), dtype)
     product = x.astype(F32) @ w.astype(F32)
     z = wide(product) + wide(bias)
-    buffers = jax.device_put({"x": x, "w": w, "bias": bias, "aux": slope_at})
+    buffers = jax.device_put({"x": x, "w": w, "bias": bias, "aux": preactivation})
     wanted = {
         "gelu_aux_bias": {"d": gelu(z), "aux": z},
-        "dgelu": {"d": product * gelu_slope(wide(slope_at))},
+        "dgelu": {"d": product * gelu_derivative(wide(preactivation))},
     }
 
     lowered = lower(with_gradients(lt.mlp), x, w, bias[0], w.T, None)
     calls = [call for call in lowered.calls if call.epilogue in wanted]
-    assert len(calls) == (1 if dtype == F32 else 2)  # In float32, the slope is left to XLA.
+    assert len(calls) == (1 if dtype == F32 else 2)  # In float32, the derivative is left to XLA.
     for call in calls:
         want = wanted[call.epilogue]
         arrays = buffers | {"w": buffers["w"].T if call.w_transposed else buffers["w"]}
         for index in range(len(devices.current_device().ask(call))):
             picked = dataclasses.replace(call, tuning=lt.Tuning(algorithm=index))
-            got = jax.jit(functools.partial(_call.launch, picked))(arrays)
+            got = jax.jit(functools.partial(cublaslt_call.launch, picked))(arrays)
             assert_close({name: got[name] for name in want}, want, roundings=2)
 
 

@@ -9,7 +9,7 @@ import pytest
 
 import jax_ltgemm as lt
 from jax_ltgemm._backends import devices
-from jax_ltgemm._backends import record as _records
+from jax_ltgemm._backends.record import reporter
 from tests.support.lowered import lower
 from tests.support.oracle import I8, assert_exact, assert_right
 from tests.support.random_products import draw_product
@@ -27,7 +27,7 @@ def pytest_generate_tests(metafunc):
 def check(product, arrays, results):
     # The drawn numbers on the host have so few bits that float32 rounds nothing.
     only_integers = arrays.keys() <= {"a", "b", "c", "bias"}
-    exact = only_integers and product.options.get("activation") != "gelu"
+    exact = only_integers and product.options.get("activation") in (None, "relu")
     for index, arguments in product.examples(arrays):
         result = jax.tree.map(lambda x, index=index: x[index], results)
         (assert_exact if exact else assert_right)(result, **arguments)
@@ -55,20 +55,20 @@ def run_together(products, compiler_options):
     def program(arrays):
         return [each.function(lt.gemm)(x) for each, x in zip(products, arrays, strict=True)]
 
-    token = _records.reporter.set(lambda record, results: records.append(record) or results)
+    token = reporter.set(lambda record, results: records.append(record) or results)
     try:
         results = jax.device_get(jax.jit(program, compiler_options=compiler_options)(arrays))
     finally:
-        _records.reporter.reset(token)
+        reporter.reset(token)
     return zip(products, arrays, results, records, strict=True)
 
 
-@pytest.mark.parametrize("way", ["double", GPU], indirect=True)
+@pytest.mark.parametrize("way", ["emulated", GPU], indirect=True)
 def test_products_by_their_default_routes(way, seed, record_property):
     """The test above insists on cuBLASLt, so it never sees what a user gets from XLA."""
     products = [draw_product(seed * GROUP + i, by_default=True) for i in range(GROUP)]
     # XLA takes seconds to tune each of its own products, so most programs go without.
-    tuned = seed % 8 == 0 or way == "double"
+    tuned = seed % 8 == 0 or way == "emulated"
     options = {} if tuned else {"xla_gpu_autotune_level": 0}
     for x64 in {product.needs_x64 for product in products}:
         alike = [product for product in products if product.needs_x64 == x64]

@@ -15,6 +15,8 @@ from pathlib import Path
 
 import pytest
 
+from jax_ltgemm._core.activations import ACTIVATIONS
+
 if sys.platform != "linux":
     pytest.skip("the extension is built on Linux only", allow_module_level=True)
 
@@ -127,11 +129,11 @@ def test_an_unknown_source_is_named(run):
     assert run("build(None, name='absent.cu')") == "unknown kernel source 'absent.cu'"
 
 
-def test_only_known_activations_compile(run):
+def test_each_activation_in_the_table_compiles_and_no_other(run):
     # CUDA has a function called tanh, but it is no activation of ours.
-    names = ["silu", "gelu", "relu", "swish", "tanh"]
+    names = [*(row.name for row in ACTIVATIONS), "swish", "tanh"]
     *known, swish, tanh = run(f"[build({ACTIVATE!r}, ['ACTIVATION=' + n]) for n in {names}]")
-    assert all(map(is_cubin, known)) and len(set(known)) == 3
+    assert all(map(is_cubin, known)) and len(set(known)) == len(ACTIVATIONS)
     assert 'no member "swish"' in swish and 'no member "tanh"' in tanh
 
 

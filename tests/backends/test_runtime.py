@@ -17,7 +17,7 @@ import pytest
 
 import jax_ltgemm as lt
 from jax_ltgemm._backends import devices
-from jax_ltgemm._backends.cublaslt import call as _call
+from jax_ltgemm._backends.cublaslt import call as cublaslt_call
 from tests.support.choices import choices_for, run_python
 from tests.support.fp8_oracle import assert_near
 from tests.support.lowered import lower_gemm, spec
@@ -68,7 +68,7 @@ def test_this_jaxlib_accepts_the_handler():
     from jax_ltgemm import _extension
 
     jax.devices("cpu")
-    handler = _extension.handlers()[_call.TARGET]
+    handler = _extension.handlers()[cublaslt_call.TARGET]
     jax.ffi.register_ffi_target("ltgemm_registration_test", handler, platform="cpu")
     call = jax.ffi.ffi_call("ltgemm_registration_test", spec((1,), BF16))
     # It gets as far as asking for a CUDA stream.
@@ -227,5 +227,5 @@ def test_a_failure_is_an_exception_and_the_next_call_works(w, message):
     buffers = {name: jnp.ones(s.shape, s.dtype) for name, s in call.operands.items()}
     details = r".*x=float8_e5m2\[16,64\].*d=bfloat16\[16,32\].*epilogue=relu.*cuBLASLt 1\d\.\d"
     with pytest.raises(Exception, match=message + details):
-        jax.block_until_ready(jax.jit(lambda buffers: _call.launch(call, buffers))(buffers))
+        jax.block_until_ready(jax.jit(lambda buffers: cublaslt_call.launch(call, buffers))(buffers))
     check(lt.gemm, **good)

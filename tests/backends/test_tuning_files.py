@@ -11,7 +11,7 @@ import pytest
 
 import jax_ltgemm as lt
 from jax_ltgemm._backends import devices
-from jax_ltgemm._tuning import files as _tuning_files
+from jax_ltgemm._tuning import files as tuning_files
 from tests.support.choices import choices_for, run_python
 from tests.support.lowered import candidates_of
 from tests.support.oracle import BF16, check, jitted, normal, operands
@@ -26,7 +26,7 @@ def entries_of(path):
 
 @pytest.fixture(autouse=True)
 def nothing_loaded():
-    with mock.patch.dict(_tuning_files._loaded, clear=True):
+    with mock.patch.dict(tuning_files._loaded, clear=True):
         yield
 
 

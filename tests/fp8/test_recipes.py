@@ -21,8 +21,10 @@ from tests.support.oracle import (
     I32,
     bias_of,
     gelu,
-    gelu_slope,
+    gelu_derivative,
     normal,
+    silu,
+    silu_derivative,
     wide,
 )
 
@@ -71,7 +73,7 @@ def test_a_recipe_changes_no_type(linear, recipe, x_type, w_type):
 
 
 @each_recipe
-@pytest.mark.parametrize("activation", [None, "relu", "gelu", jnp.tanh])
+@pytest.mark.parametrize("activation", [None, "relu", "gelu", "silu", jnp.tanh])
 def test_bias_and_activation(linear, recipe, activation):
     (g, x, w), bias = problem((136,), 144, 40), bias_of(40, dtype=BF16)
     layer = functools.partial(
@@ -81,17 +83,20 @@ def test_bias_and_activation(linear, recipe, activation):
     )
     x = x / 16
     z = fp8_oracle.step(recipe, x, w, g)[0] + wide(bias)
-    y, slope = {
+    y, derivative = {
         None: (z, 1),
         "relu": (np.maximum(z, 0), z > 0),
-        "gelu": (gelu(z), gelu_slope(z)),
+        "gelu": (gelu(z), gelu_derivative(z)),
+        "silu": (silu(z), silu_derivative(z)),
         jnp.tanh: (np.tanh(z), 1 - np.tanh(z) ** 2),
     }[activation]
-    g = (g * (np.abs(z) > 0.02)).astype(F32)  # Near ReLU's corner, a rounding changes the slope.
-    dz = g * slope
+    g = (g * (np.abs(z) > 0.02)).astype(
+        F32
+    )  # Near ReLU's corner, a rounding changes the derivative.
+    dz = g * derivative
     assert_near([layer(x, w, bias)], [y])
     got = run(layer, g, x, w, bias)
-    # A slope that is slightly off moves some of the cotangent's codes by one.
+    # A derivative that is slightly off moves some of the cotangent's codes by one.
     assert_near(got, [y, *fp8_oracle.step(recipe, x, w, dz)[1:], dz.sum(0)], tolerance=0.015)
 
 

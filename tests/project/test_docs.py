@@ -7,7 +7,7 @@ from unittest import mock
 import jax
 import pytest
 
-from jax_ltgemm._tuning import files as _tuning_files
+from jax_ltgemm._tuning import files as tuning_files
 
 ROOT = Path(__file__).parents[2]
 PAGES = [
@@ -26,7 +26,7 @@ def test_the_examples_run(page, backend, tmp_path, monkeypatch, capsys):
     assert examples
     for code, printed in examples:
         if backend == "gpu" or not code.startswith("# Needs a GPU."):
-            with mock.patch.dict(_tuning_files._loaded):
+            with mock.patch.dict(tuning_files._loaded):
                 exec(compile(code, str(page), "exec"), names)
             # The first line names the GPU.
             lines = capsys.readouterr().out.splitlines()[1:]

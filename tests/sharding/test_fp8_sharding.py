@@ -35,7 +35,7 @@ insist = functools.partial(lt.linear, implementation="cublaslt")
 
 @both_kinds
 @each_recipe
-@pytest.mark.parametrize("strategy", ["data", "FSDP and columns", "FSDP and depth"])
+@pytest.mark.parametrize("strategy", ["data", "FSDP and columns", "FSDP and k"])
 def test_a_sharded_step_has_the_scales_of_the_whole(launch, kind, recipe, strategy):
     x_spec, w_spec, out_spec, ways = STRATEGIES[strategy]
     mesh, (g, x, w), bias = mesh_of(kind), problem((4, 128), 512, 512), bias_of(512)

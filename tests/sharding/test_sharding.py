@@ -1,4 +1,4 @@
-"""Meshes of 8 host devices, through the CUDA lowering over the double."""
+"""Meshes of 8 host devices, through the CUDA lowering over the emulator."""
 
 import collections
 import contextlib
@@ -15,7 +15,7 @@ from jax.sharding import PartitionSpec as P
 
 import jax_ltgemm as lt
 from tests.conftest import planner_on_the_cpu
-from tests.support import double
+from tests.support import emulated_cublaslt
 from tests.support.derivatives import assert_close, in_float64, plain, with_gradients, with_tangent
 from tests.support.lowered import lower
 from tests.support.oracle import (
@@ -38,7 +38,7 @@ insist = functools.partial(lt.gemm, implementation="cublaslt")
 
 @pytest.fixture(autouse=True)
 def launch():
-    spy = mock.Mock(wraps=double.launch_traced)
+    spy = mock.Mock(wraps=emulated_cublaslt.launch_traced)
     with planner_on_the_cpu(spy):
         yield spy
 
@@ -54,8 +54,8 @@ def put(mesh, arrays, specs):
 def flops(launch):
     """Of each product that a device was given."""
     calls = [args[0] for args, _ in launch.call_args_list]
-    depths = [call.operands["w"].shape[-1 if call.w_transposed else -2] for call in calls]
-    return {call.results["d"].size * depth for call, depth in zip(calls, depths, strict=True)}
+    ks = [call.operands["w"].shape[-1 if call.w_transposed else -2] for call in calls]
+    return {call.results["d"].size * k for call, k in zip(calls, ks, strict=True)}
 
 
 def gradient(function):
@@ -76,13 +76,13 @@ STRATEGIES = {
     "data": (P("x"), P(), P("x"), 4),
     "rows": (P(None, ("y", "x")), P(), P(None, ("y", "x")), 8),
     "columns": (P(), P(None, "y"), P(None, None, "y"), 2),
-    "depth": (P(None, None, "x"), P("x"), P(), 4),
-    "depth, scattered": (P(None, None, "x"), P("x"), P(None, "x"), 4),
+    "k": (P(None, None, "x"), P("x"), P(), 4),
+    "k, scattered": (P(None, None, "x"), P("x"), P(None, "x"), 4),
     "FSDP": (P("x"), P("x"), P("x"), 4),
     "FSDP over both axes": (P("x"), P(("x", "y")), P("x"), 4),
     "FSDP over another axis": (P("x"), P("y"), P("x"), 4),
     "FSDP and columns": (P("x"), P("x", "y"), P("x", None, "y"), 8),
-    "FSDP and depth": (P("x", None, "y"), P("y", "x"), P("x"), 8),
+    "FSDP and k": (P("x", None, "y"), P("y", "x"), P("x"), 8),
 }
 
 

@@ -21,12 +21,12 @@ def plain(a, b, c=None, *, bias=None, activation=None, alpha=1, beta=1, out_scal
 
     y = alpha * (operand("a", a) @ operand("b", b))
     y = y + (0 if c is None else beta * c) + (0 if bias is None else bias)
-    functions = {None: lambda z: z, "relu": jax.nn.relu, "gelu": jax.nn.gelu}
+    functions = {None: lambda z: z, "relu": jax.nn.relu, "gelu": jax.nn.gelu, "silu": jax.nn.silu}
     return functions.get(activation, activation)(y) * out_scale
 
 
 def in_float64(function, *args):
-    """The function's results on the CPU, from arguments that are widened first."""
+    """The function's results on the CPU, from arguments that are converted to 64 bits."""
     args = jax.tree.map(wide, jax.device_get(args))
     jitted = jax.jit(function, compiler_options={"xla_backend_optimization_level": 0})
     with (
@@ -64,7 +64,7 @@ def assert_close(got, want, roundings=4):
     for x, y in zip(jax.tree.leaves(got), jax.tree.leaves(want), strict=True):
         assert x.shape == y.shape
         info = ml_dtypes.finfo(x.dtype)
-        # In the wide types, long sums and cuBLASLt's tanh count for more than a rounding.
+        # In 32 and 64 bits, long sums and cuBLASLt's tanh count for more than a rounding.
         error = roundings * {64: 1e-13, 32: 4e-6}.get(info.bits, float(info.eps) / 2)
         np.testing.assert_allclose(wide(x), y, rtol=0, atol=error * np.abs(y).max(initial=0))
 

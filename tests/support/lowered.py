@@ -9,7 +9,7 @@ import numpy as np
 
 import jax_ltgemm as lt
 from jax_ltgemm._backends import devices
-from jax_ltgemm._backends.cublaslt import call as _call
+from jax_ltgemm._backends.cublaslt import call as cublaslt_call
 
 
 def spec(shape, dtype):
@@ -18,7 +18,7 @@ def spec(shape, dtype):
 
 @dataclasses.dataclass
 class Lowered:
-    calls: list[_call.Call]
+    calls: list[cublaslt_call.Call]
     text: str
 
     @property
@@ -42,7 +42,7 @@ def lower(function, *args, device=None):
     """For this machine's GPU if it has one, so that there the library must agree to the plan."""
     device = device or devices.current_device()
     with (
-        mock.patch.object(_call, "launch", wraps=_call.launch) as launch,
+        mock.patch.object(cublaslt_call, "launch", wraps=cublaslt_call.launch) as launch,
         mock.patch.object(devices, "current_device", lambda: device),
     ):
         traced = jax.jit(lambda *args: function(*args)).trace(*args)

@@ -56,9 +56,21 @@ def gelu(x, xp=np):
     return 0.5 * x * (1 + xp.tanh(np.sqrt(2 / np.pi) * (x + 0.044715 * x**3)))
 
 
-def gelu_slope(x, xp=np):
+def gelu_derivative(x, xp=np):
     tanh = xp.tanh(np.sqrt(2 / np.pi) * (x + 0.044715 * x**3))
     return 0.5 * (1 + tanh + x * (1 - tanh**2) * np.sqrt(2 / np.pi) * (1 + 0.134145 * x**2))
+
+
+def sigmoid(x):
+    return np.exp(-np.logaddexp(0, -x))
+
+
+def silu(x):
+    return x * sigmoid(x)
+
+
+def silu_derivative(x):
+    return sigmoid(x) * (1 + x * sigmoid(-x))
 
 
 def dequantize(x, scale, transposed):
@@ -85,7 +97,7 @@ def formula(a, b, c=None, *, activation=None, alpha=1, beta=1, bias=None, **opti
     if bias is not None:
         terms.append(wide(bias) if b.ndim > 1 else wide(bias)[0])
     magnitude = magnitude + sum(np.abs(term) for term in terms[1:])
-    functions = {None: lambda z: z, "relu": lambda z: np.maximum(z, 0), "gelu": gelu}
+    functions = {None: lambda z: z, "relu": lambda z: np.maximum(z, 0), "gelu": gelu, "silu": silu}
     return functions.get(activation, activation)(sum(terms)), magnitude
 
 

@@ -226,7 +226,7 @@ def _draw_scales(draw, dtype, fusable, along_k):
     if kind == "blocks":
         return draw.sample([(1, 128), (1, 128), (128, 128)], 2)
     if along_k:
-        tiles += [(rows, depth) for rows in (0, 1, 128) for depth in (1, 128)]
+        tiles += [(rows, along_k) for rows in (0, 1, 128) for along_k in (1, 128)]
     return draw.choices(scalars if kind == "scalars" else scalars + tiles, k=2)
 
 
@@ -271,6 +271,8 @@ def _draw_epilogue(draw, shape, n, fusable, specs, options):
     options["return_amax"] = draw.chance(0.5 if out in _FP8 else 0 if fusable else 0.25)
     if real and out != C64:
         options["activation"] = draw.choice([None, "relu", "gelu"])
+        if not fusable and draw.chance(0.15):
+            options["activation"] = "silu"
 
     own = F16 if out == F16 else I32 if dtype == I8 else BF16 if dtype in _FP8 else dtype
     addends = [own] if fusable else [own, F32, BF16, F16]

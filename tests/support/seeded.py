@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 
 from jax_ltgemm import Tuning
-from jax_ltgemm._backends.cublaslt import padding as _padding
-from jax_ltgemm._backends.cublaslt import plan as _plan
+from jax_ltgemm._backends.cublaslt import plan
+from jax_ltgemm._backends.cublaslt.padding import pad
 
 
 class Draw(random.Random):
@@ -59,9 +59,9 @@ def padding(wanted):
     def only_where_required(dims, counts, layout, arithmetic, *args, **kwargs):
         if arithmetic.dtypes[0].itemsize > 1:
             return dims
-        return _padding.pad(dims, counts, layout, arithmetic, *args, **kwargs)
+        return pad(dims, counts, layout, arithmetic, *args, **kwargs)
 
-    return mock.patch.object(_plan, "pad", _padding.pad if wanted else only_where_required)
+    return mock.patch.object(plan, "pad", pad if wanted else only_where_required)
 
 
 @contextlib.contextmanager

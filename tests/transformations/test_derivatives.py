@@ -56,7 +56,7 @@ def both_modes(function):
     return lambda *args: (with_gradients(function)(*args), with_tangent(function)(*args))
 
 
-@pytest.mark.parametrize("activation", [None, "relu", "gelu", jnp.tanh])
+@pytest.mark.parametrize("activation", [None, "relu", "gelu", "silu", jnp.tanh])
 @pytest.mark.parametrize("dtype", [F32, BF16, F16], ids=str)
 def test_a_layer(gemm, dtype, activation):
     compare(

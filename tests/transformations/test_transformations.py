@@ -10,10 +10,10 @@ import pytest
 from jax import checkpoint_policies as policies
 
 import jax_ltgemm as lt
-from jax_ltgemm._backends.cublaslt import call as _call
+from jax_ltgemm._backends.cublaslt import call as cublaslt_call
 from tests.backends.test_runtime import run_python
 from tests.conftest import planner_on_the_cpu
-from tests.support import double
+from tests.support import emulated_cublaslt
 from tests.support.derivatives import assert_same_function, plain, with_gradients
 from tests.support.lowered import lower, spec
 from tests.support.oracle import BF16, E4M3, assert_right, bias_of, integers, normal
@@ -82,7 +82,7 @@ def test_eval_shape():
 def export_layer(platforms):
     (m,) = jax.export.symbolic_shape("m")
     function = jax.jit(lambda x, w: lt.linear(x, w, bias_of(40), activation="gelu"))
-    checks = [jax.export.DisabledSafetyCheck.custom_call(_call.TARGET)]
+    checks = [jax.export.DisabledSafetyCheck.custom_call(cublaslt_call.TARGET)]
     exporter = jax.export.export(function, platforms=platforms, disabled_checks=checks)
     return exporter(spec((m, 64), BF16), spec((64, 40), BF16))
 
@@ -98,12 +98,15 @@ def check_export(serialised):
 
 def test_an_export_keeps_the_calls_of_the_product_and_its_gradients():
     exported = export_layer(["cuda", "cpu"])
-    assert exported.mlir_module().count(f"@{_call.TARGET}") == 1
-    assert exported.vjp().mlir_module().count(f"@{_call.TARGET}") == 3
+    assert exported.mlir_module().count(f"@{cublaslt_call.TARGET}") == 1
+    assert exported.vjp().mlir_module().count(f"@{cublaslt_call.TARGET}") == 3
 
 
 def test_the_plans_for_a_symbolic_m_are_right():
-    with planner_on_the_cpu(double.launch_traced), jax.default_device(jax.devices("cpu")[0]):
+    with (
+        planner_on_the_cpu(emulated_cublaslt.launch_traced),
+        jax.default_device(jax.devices("cpu")[0]),
+    ):
         check_export(export_layer(["cpu"]).serialize(vjp_order=1))
 
 

@@ -1,4 +1,4 @@
-"""The one FFI call, in cuBLASLt's own terms but row-major:
+"""The FFI call to cuBLASLt, in that library's own terms but row-major:
 
     d = d_scale * epilogue(alpha * (x * x_scale) @ (w * w_scale) + beta * c + bias)
 
@@ -26,7 +26,6 @@ from jax_ltgemm._core.tuning import Tuning
 
 # The suffix changes whenever the buffers or attributes do, so that stale executables fail to load.
 TARGET = "ltgemm_matmul_v1"
-QUANTIZE_TARGET = "ltgemm_quantize_v1"
 WORKSPACE_ALIGNMENT = 256
 # cuBLAS 13.1's heuristic can divide by zero when it plans for one multiprocessor.
 FEWEST_SMS = 8
@@ -77,8 +76,15 @@ class Call:
     def workspace_limit(self) -> int:
         return self.tuning.workspace_bytes // WORKSPACE_ALIGNMENT * WORKSPACE_ALIGNMENT
 
+    def with_workspace(self, size: int) -> "Call":
+        """The same call with a workspace, which is a hidden result so that XLA allocates it."""
+        if size == 0:
+            return self
+        workspace = jax.ShapeDtypeStruct((round_up(size, WORKSPACE_ALIGNMENT),), np.uint8)
+        return dataclasses.replace(self, results={**self.results, "workspace": workspace})
+
     def arrays(self, addresses: Mapping[str, int]) -> dict[str, tuple[str, tuple[int, ...], int]]:
-        """The buffers as the extension's own functions take them."""
+        """The buffers in the form that the extension's `candidates` and `time_candidates` take."""
         buffers = {**self.operands, **self.results}
         return {
             name: (x.dtype.name, x.shape, addresses.get(name, 0)) for name, x in buffers.items()

@@ -1,84 +1,56 @@
-"""Carries out a plan: shapes the operands for the call, makes it, and shapes its results."""
+"""Carries out a plan: shapes the operands into buffers, makes the call, and shapes its results."""
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jax_ltgemm._backends.cublaslt import call as _call
-from jax_ltgemm._backends.cublaslt.fusion import rounded_bias_dtype
-from jax_ltgemm._backends.cublaslt.plan import NoKernel, Plan, make_plan
-from jax_ltgemm._backends.devices import Device
+from jax_ltgemm._backends.cublaslt import call
+from jax_ltgemm._backends.cublaslt.plan import Plan
 from jax_ltgemm._core import reference
-from jax_ltgemm._core.axes import Labelled, extent
-from jax_ltgemm._core.dtypes import F32, F64, FP8, holds
-from jax_ltgemm._core.problem import Operands, Problem, sizes_of
+from jax_ltgemm._core.axes import Labelled, flat_size
+from jax_ltgemm._core.problem import sizes_of
 
 
-def prepare(problem: Problem, operands: Operands, device: Device) -> tuple[Plan, Operands]:
-    """A plan, and its operands, which may have been dequantised. Raises `NoKernel`."""
-    operands = _round_bias(problem, operands)
-    try:
-        return make_plan(problem, operands, device), operands
-    except NoKernel:
-        if not reference.scaled_along_k(operands):
-            raise
-    problem, operands = reference.dequantize(problem, operands)
-    return make_plan(problem, operands, device), operands
+def execute(plan: Plan) -> list[jax.Array]:
+    return finish(plan, call.launch(plan.call, fill_buffers(plan)))
 
 
-def _round_bias(problem: Problem, operands: Operands) -> Operands:
-    """Rounds a bias that GELU follows as the fused kernel needs it, whether or not it is fused.
-
-    GELU is often fused only without `grad`, and the value must not depend on that.
-    """
-    bias, dtype = operands.get("bias"), rounded_bias_dtype(problem)
-    if problem.activation != "gelu" or not bias or bias.array.dtype not in (F32, F64):
-        return operands
-    if holds(dtype, bias.array.dtype) or problem.dtypes[0] not in (problem.out_dtype, *FP8):
-        return operands
-    # Without the barrier, XLA would cancel this cast against one back to float32.
-    rounded = lax.optimization_barrier(reference.cast_addend(problem, bias.array, dtype))
-    return {**operands, "bias": Labelled(rounded, bias.axes)}
+def fill_buffers(plan: Plan) -> dict[str, jax.Array]:
+    return {name: _fill(name, plan) for name in plan.call.operands}
 
 
-def fill_buffers(plan: Plan, operands: Operands) -> dict[str, jax.Array]:
-    return {name: _fill(name, plan, operands) for name in plan.call.operands}
+def finish(plan: Plan, buffers: dict[str, jax.Array]) -> list[jax.Array]:
+    """Gives the call's results their final shapes, and applies what the call did not fuse."""
+    problem, layout, sizes = plan.problem, plan.layout, sizes_of(plan.operands)
 
+    def unflatten(name: str) -> Labelled:
+        m, n = flat_size(layout.rows, sizes), flat_size(layout.columns, sizes)
+        shape = [sizes[label] for label in layout.result_axes]
+        return Labelled(buffers[name][..., :m, :n].reshape(shape), layout.result_axes)
 
-def evaluate(plan: Plan, operands: Operands) -> list[jax.Array]:
-    """What `reference.evaluate` gives, with the product in cuBLASLt."""
-    results = _finish(plan, operands, _call.launch(plan.call, fill_buffers(plan, operands)))
+    if plan.fusion.complete:
+        results = [unflatten("d").arrange(problem.out_axes, sizes)]
+        if "amax" in buffers:
+            results.append(buffers["amax"].reshape(()))
+        if problem.returns_preactivation:
+            results.append(unflatten("aux").arrange(problem.out_axes, sizes))
+    else:
+        rest = {name: x for name, x in plan.operands.items() if name not in plan.fusion.applied}
+        results = reference.apply_epilogue(problem, unflatten("d"), rest)
     return [jax.nn.relu(results[0])] if plan.relu_follows else results
 
 
-def _finish(plan: Plan, operands: Operands, results: dict[str, jax.Array]) -> list[jax.Array]:
-    """Gives the call's results their final shapes, and applies what it did not fuse."""
-    problem, layout, sizes = plan.problem, plan.layout, sizes_of(operands)
-
-    def unfold(name: str) -> Labelled:
-        matrices = results[name][..., : extent(layout.rows, sizes), : extent(layout.columns, sizes)]
-        shape = [sizes[label] for label in layout.result_axes]
-        return Labelled(matrices.reshape(shape), layout.result_axes)
-
-    if plan.fusion.complete:
-        amax = [results["amax"].reshape(())] if "amax" in results else []
-        aux = [unfold("aux").spread(problem.out_axes, sizes)] if problem.aux else []
-        return [unfold("d").spread(problem.out_axes, sizes), *amax, *aux]
-    remaining = {name: x for name, x in operands.items() if name not in plan.fusion.applied}
-    return reference.finish(problem, unfold("d"), remaining)
-
-
-def _fill(name: str, plan: Plan, operands: Operands) -> jax.Array:
-    """The contents of one of the call's buffers."""
+def _fill(name: str, plan: Plan) -> jax.Array:
+    """The contents of one of the call's buffers: the product of its sources, padded with zeros."""
     layout, fusion, buffer = plan.layout, plan.fusion, plan.call.operands[name]
-    sizes, matrix = sizes_of(operands), _matrix_labels(name, plan)
+    sizes, matrix = sizes_of(plan.operands), _matrix_labels(name, plan)
     sources = {"x": (layout.x,), "w": (layout.w,), **fusion.sources}[name]
-    host = {"alpha": fusion.alpha, "beta": fusion.beta, "d_scale": fusion.d_scale}.get(name, 1)
+    number = {"alpha": fusion.alpha, "beta": fusion.beta, "d_scale": fusion.d_scale}.get(name, 1)
 
-    shape = (*buffer.shape[:-2], *(extent(group, sizes) for group in matrix))
-    factors = [operands[s].fold([*layout.batch, *matrix], sizes) for s in sources]
-    if host != 1 or not factors:
-        factors.append(jnp.full([1] * len(shape), host, buffer.dtype))
+    shape = (*buffer.shape[:-2], *(flat_size(group, sizes) for group in matrix))
+    factors = [plan.operands[s].merge_axes([*layout.batch, *matrix], sizes) for s in sources]
+    if number != 1 or not factors:
+        factors.append(jnp.full([1] * len(shape), number, buffer.dtype))
     array, *others = (factor.astype(buffer.dtype) for factor in factors)
     for other in others:
         array = array * other
@@ -91,20 +63,24 @@ def _fill(name: str, plan: Plan, operands: Operands) -> jax.Array:
 
 
 def _matrix_labels(name: str, plan: Plan) -> tuple[str, str]:
-    """The labels that make up the last two axes of a buffer."""
-    layout, call = plan.layout, plan.call
-    rows, columns, depth = layout.rows, layout.columns, layout.depth
+    """The labels that make up each of the last two axes of a buffer."""
+    layout = plan.layout
 
-    def scale(mode: _call.ScaleMode, outer: str) -> tuple[str, str]:
-        layouts = {"vector": ("", outer), "1x128": ("K", outer), "128x128": (outer.upper(), "K")}
-        return layouts.get(mode, ("", ""))
+    def scale(mode: call.ScaleMode, outer: str) -> tuple[str, str]:
+        k_blocks = layout.k_axes.upper()
+        return {
+            "scalar": ("", ""),
+            "vector": ("", outer),
+            "1x128": (k_blocks, outer),
+            "128x128": (outer.upper(), k_blocks),
+        }[mode]
 
     return {
-        "x": (depth, rows) if layout.x_transposed else (rows, depth),
-        "w": (columns, depth) if layout.w_transposed else (depth, columns),
-        "c": (rows, columns),
-        "aux": (rows, columns),
-        "bias": ("", columns),
-        "x_scale": scale(call.x_scale_mode, rows),
-        "w_scale": scale(call.w_scale_mode, columns),
+        "x": layout.x_matrix,
+        "w": layout.w_matrix,
+        "c": (layout.rows, layout.columns),
+        "aux": (layout.rows, layout.columns),
+        "bias": ("", layout.columns),
+        "x_scale": scale(plan.call.x_scale_mode, layout.rows),
+        "w_scale": scale(plan.call.w_scale_mode, layout.columns),
     }.get(name, ("", ""))

@@ -1,7 +1,7 @@
 """What cuBLASLt can fuse into a product without changing its meaning.
 
-There are two useful amounts: everything, or only the scales that cannot wait. Once XLA has to make
-a pass over the result at all, the rest of the epilogue rides along for free.
+We fuse either the whole epilogue, or only the scales that vary along K. Nothing in between is worth
+having: once XLA must make a pass over the result, it applies the rest of the epilogue at no cost.
 """
 
 import dataclasses
@@ -13,9 +13,21 @@ from jax_ltgemm._backends.cublaslt.call import ScaleMode
 from jax_ltgemm._backends.devices import Device
 from jax_ltgemm._backends.known_faults import DEVICE_SCALARS
 from jax_ltgemm._backends.layout import Layout
-from jax_ltgemm._core.axes import extent
-from jax_ltgemm._core.dtypes import BF16, COMPLEX, E4M3, F16, F32, F64, FP8, I32, holds, widen
-from jax_ltgemm._core.problem import FACTORS, Operands, Problem, sizes_of
+from jax_ltgemm._core.axes import BLOCK, flat_size
+from jax_ltgemm._core.dtypes import (
+    BF16,
+    COMPLEX,
+    E4M3,
+    F16,
+    F32,
+    F64,
+    FLOAT16_MAX,
+    FP8,
+    I32,
+    at_least_f32,
+    can_represent,
+)
+from jax_ltgemm._core.problem import FACTORS, Operands, Problem, block_size, has_out_scale, sizes_of
 from jax_ltgemm._core.reference import scaled_along_k
 
 Sources = dict[str, tuple[str, ...]]
@@ -30,6 +42,7 @@ _LAUNCH_FLOPS = 4e9
 _FEW_LAUNCHES = 8
 
 _AUX_ALIGNMENT = 8  # Elements in a row.
+_SMALLEST_FLOAT32 = 2.0**-126
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,8 +51,9 @@ class Fusion:
 
     Attributes:
         complete: The call computes the final results. Otherwise the epilogue follows in JAX.
-        sources: For each of the call's buffers but `x` and `w`, the operands whose product it is.
-        alpha, beta, d_scale: The factors known on the host.
+        sources: For each of the call's buffers except `x` and `w`, the operands that are multiplied
+            together to fill it.
+        alpha, beta, d_scale: The factors that are Python numbers.
         reason: Why it is not complete.
     """
 
@@ -61,7 +75,7 @@ class Fusion:
 
 
 class _Unfusable(Exception):
-    """Says why."""
+    """The whole epilogue cannot be fused. The message says why."""
 
 
 def fusions(
@@ -76,7 +90,7 @@ def fusions(
         reason = str(obstacle)
 
     bare = Fusion(False, problem.arithmetic.accumulator, {}, reason=reason)
-    if not scaled_along_k(operands):
+    if not scaled_along_k(problem, operands):
         yield bare
     elif modes:
         sources = _scale_sources(operands, layout, modes)
@@ -90,8 +104,8 @@ def _refuse_if(condition: object, reason: str) -> None:
 
 def is_many_small_products(operands: Operands, layout: Layout) -> bool:
     sizes = sizes_of(operands)
-    count = extent("".join(layout.batch), sizes)
-    flops = 2 * extent(layout.rows + layout.columns + layout.depth, sizes)
+    count = flat_size("".join(layout.batch), sizes)
+    flops = 2 * flat_size(layout.rows + layout.columns + layout.k_axes, sizes)
     return isinstance(count * flops, int) and count > _FEW_LAUNCHES and flops < _LAUNCH_FLOPS
 
 
@@ -113,21 +127,24 @@ def _scale_modes(
     if not device.has_row_and_block_scales or problem.arithmetic.dtypes[0] not in FP8:
         return None
 
-    shared = {*"".join(layout.batch), "k"}
+    shared = {*"".join(layout.batch), *layout.k_axes}
     if _varies(operands, x_scale) - shared - set(layout.rows):
         return None
     if _varies(operands, w_scale) - shared - set(layout.columns):
         return None
-    if not scaled_along_k(operands):
+    if not scaled_along_k(problem, operands):
         return _VECTORS
 
-    x_axes, w_axes = (operands[s].long_axes if s in operands else "" for s in (x_scale, w_scale))
-    if "k" in x_axes + w_axes:
+    x_axes, w_axes = (
+        operands[s].non_unit_axes if s in operands else "" for s in (x_scale, w_scale)
+    )
+    # Along K, cuBLASLt takes only blocks of 128 of a single axis.
+    if len(layout.k_axes) != 1 or layout.k_axes in x_axes + w_axes or block_size(operands) != BLOCK:
         return None
     # At most one side may have square blocks; the other's are repeated for each row.
-    if layout.columns in ("m", "n") and layout.columns not in w_axes:
+    if len(layout.columns) == 1 and layout.columns not in w_axes:
         return ("1x128", "128x128")
-    if layout.rows in ("m", "n") and layout.rows not in x_axes:
+    if len(layout.rows) == 1 and layout.rows not in x_axes:
         return ("128x128", "1x128")
     return ("1x128", "1x128")
 
@@ -144,7 +161,7 @@ def _scale_sources(operands: Operands, layout: Layout, modes: ScaleModes) -> Sou
 def _complete(
     problem: Problem, operands: Operands, layout: Layout, modes: ScaleModes | None, device: Device
 ) -> Fusion:
-    """Raises `_Unfusable`."""
+    """The fusion of the whole epilogue. Raises `_Unfusable` if there is none."""
     if modes is None:
         dtype = problem.arithmetic.dtypes[0]
         if problem.dtypes[0] in FP8 and dtype not in FP8:
@@ -157,12 +174,13 @@ def _complete(
     out = problem.out_dtype
     _refuse_if(out not in _result_dtypes(problem, modes), f"no fast kernel writes {out} here")
     _check_epilogue(problem, operands, layout)
-    if problem.aux or "out_gelu" in operands:
+    if problem.returns_preactivation or "out_preactivation" in operands:
         _check_aux(problem, operands, layout)
     addends = {name: operands[name].array.dtype for name in _present(operands, "c", "bias")}
     c_dtype, bias_dtype = _addend_dtypes(problem, addends)
     _refuse_if(
-        "c" in addends and not holds(c_dtype, addends["c"]), f"c would be rounded to {c_dtype}"
+        "c" in addends and not can_represent(c_dtype, addends["c"]),
+        f"c would be rounded to {c_dtype}",
     )
     _refuse_if(
         "bias" in addends and not _bias_fits(addends["bias"], bias_dtype, problem),
@@ -170,8 +188,8 @@ def _complete(
     )
 
     sources: Sources = {name: (name,) for name in addends}
-    if "out_gelu" in operands:
-        sources["aux"] = ("out_gelu",)
+    if "out_preactivation" in operands:
+        sources["aux"] = ("out_preactivation",)
     sources |= _factor_sources(problem, operands, layout, modes)
     folded = 1 if out in FP8 else problem.out_scale
     alpha, beta = problem.alpha * folded, problem.beta * folded if "c" in addends else 0
@@ -209,13 +227,14 @@ def _factor_sources(
     if problem.arithmetic.dtypes[0] in FP8:
         sources, alphas = _scale_sources(operands, layout, modes), _present(operands, "alpha")
         if alphas and not betas:
-            # Keeps beta on the host. On the device it needs a `c`, which an FP8 result cannot be.
+            # Folding alpha into a scale keeps beta on the host. A beta on the device needs a `c`,
+            # and an FP8 result cannot stand in for that.
             sources["x_scale"], alphas = sources.get("x_scale", ()) + alphas, ()
 
     out_scales = _present(operands, "out_scale")
     if problem.out_dtype not in FP8:
         alphas, betas = alphas + out_scales, betas + out_scales
-    elif _has_out_scale(problem, operands):
+    elif has_out_scale(problem, operands):
         sources["d_scale"] = out_scales
 
     if alphas or betas:
@@ -223,13 +242,9 @@ def _factor_sources(
     return sources
 
 
-def _has_out_scale(problem: Problem, operands: Operands) -> bool:
-    return "out_scale" in operands or problem.out_scale != 1
-
-
 def _may_zero_beta(problem: Problem, operands: Operands) -> bool:
     """Whether `beta * out_scale`, which cuBLASLt takes as its beta, can be 0 or underflow."""
-    return "out_scale" in operands or abs(problem.beta * problem.out_scale) < np.finfo(F32).tiny
+    return "out_scale" in operands or abs(problem.beta * problem.out_scale) < _SMALLEST_FLOAT32
 
 
 def _result_dtypes(problem: Problem, modes: ScaleModes) -> tuple[np.dtype, ...]:
@@ -237,15 +252,19 @@ def _result_dtypes(problem: Problem, modes: ScaleModes) -> tuple[np.dtype, ...]:
     if compute == "32I":
         return (I32,)  # int8 to float32 exists, but is 40 times slower.
     if dtypes[0] not in FP8:
-        return (dtypes[0],) if compute == "16F" else (dtypes[0], widen(*dtypes))
+        return (dtypes[0],) if compute == "16F" else (dtypes[0], at_least_f32(*dtypes))
     return (BF16, F16, F32, *((E4M3, *dtypes) if modes == _SCALARS else ()))
 
 
 def _check_epilogue(problem: Problem, operands: Operands, layout: Layout) -> None:
-    out, epilogue = problem.out_dtype, problem.activation or "bias" in operands
+    out, activation = problem.out_dtype, problem.activation
+    epilogue = activation or "bias" in operands
+    _refuse_if(
+        activation and not activation.cublaslt_epilogue, f"cuBLASLt has no {activation} epilogue"
+    )
     _refuse_if(
         _varies(operands, "alpha", "beta", "out_scale")
-        or _varies(operands, "c", "out_gelu") - set(layout.result_axes)
+        or _varies(operands, "c", "out_preactivation") - set(layout.result_axes)
         or _varies(operands, "bias") - {*"".join(layout.batch), *layout.columns},
         "an argument varies along an axis where cuBLASLt takes one value",
     )
@@ -253,9 +272,9 @@ def _check_epilogue(problem: Problem, operands: Operands, layout: Layout) -> Non
         problem.amax_axes is not None and (out not in FP8 or layout.batch or problem.amax_axes),
         "cuBLASLt takes the amax only of a single FP8 result",
     )
-    # For other results it joins alpha and beta, if nothing comes between.
+    # For other result types out_scale is folded into alpha and beta, so nothing may come between.
     _refuse_if(
-        out not in FP8 and epilogue and _has_out_scale(problem, operands),
+        out not in FP8 and epilogue and has_out_scale(problem, operands),
         "only an FP8 result can be scaled after a bias or an activation",
     )
     _refuse_if(
@@ -264,36 +283,40 @@ def _check_epilogue(problem: Problem, operands: Operands, layout: Layout) -> Non
     )
     _refuse_if(out in COMPLEX and epilogue, "complex kernels have no bias or activation")
     _refuse_if(
-        out == F64 and problem.activation == "gelu", "cuBLASLt's GELU is right to only ten digits"
+        out == F64 and activation and activation.cublaslt_epilogue == "gelu",
+        "cuBLASLt's GELU is right to only ten digits",
     )
 
 
 def _check_aux(problem: Problem, operands: Operands, layout: Layout) -> None:
-    """For writing GELU's argument, or reading it for the slope."""
+    """Checks that cuBLASLt can write GELU's argument to `aux`, or read it for the derivative."""
     out, arithmetic = problem.out_dtype, problem.arithmetic
-    read = (operands[name].array.dtype for name in _present(operands, "out_gelu"))
+    read = (operands[name].array.dtype for name in _present(operands, "out_preactivation"))
     _refuse_if(
         {out, arithmetic.dtypes[0], *read} not in ({BF16}, {F16}, {F32})
         or arithmetic.compute == "16F",
         "cuBLASLt has no GELU derivative for these types",
     )
     _refuse_if(
-        "out_gelu" in operands and out == F32, "cuBLASLt's GELU slope is right to only five digits"
+        "out_preactivation" in operands and out == F32,
+        "cuBLASLt's GELU derivative is right to only five digits",
     )
     _refuse_if(
-        extent(layout.columns, sizes_of(operands)) % _AUX_ALIGNMENT != 0,
+        flat_size(layout.columns, sizes_of(operands)) % _AUX_ALIGNMENT != 0,
         f"GELU's derivative needs n to be a multiple of {_AUX_ALIGNMENT}",
     )
 
 
 def _bias_fits(given: np.dtype, needed: np.dtype, problem: Problem) -> bool:
-    return holds(needed, given) or (given in (F32, F64) and needed == rounded_bias_dtype(problem))
+    return can_represent(needed, given) or (
+        given in (F32, F64) and needed == rounded_bias_dtype(problem)
+    )
 
 
 def rounded_bias_dtype(problem: Problem) -> np.dtype:
     """The type that a bias may be rounded to. Never float16, where a mask of -1e9 overflows."""
-    return BF16 if problem.out_dtype in (BF16, *FP8) else widen(problem.out_dtype)
+    return BF16 if problem.out_dtype in (BF16, *FP8) else at_least_f32(problem.out_dtype)
 
 
 def _is_float16(value: complex) -> bool:
-    return abs(value) <= 65504 and float(np.float16(value.real)) == value
+    return abs(value) <= FLOAT16_MAX and float(np.float16(value.real)) == value

@@ -17,7 +17,8 @@ _COPIED_BYTES_PER_SECOND = 1.2e12
 _SECONDS_PER_COPY = 2e-6
 _SECONDS_SAVED_PER_FLOP = 1 / 120e12 - 1 / 650e12
 
-# A small result with a long K fills the GPU only if K is split, and only even splits are safe.
+# A small result with a long K fills the GPU only if cuBLASLt splits K. We allow only even splits,
+# because of a known fault, so it can pay to pad K until there are some.
 _LONG_K = 4096
 _SMALL_RESULT = 2**18
 _EVENLY_SPLIT_K = 128
@@ -31,7 +32,7 @@ class Dims(NamedTuple):
 
 
 class Counts(NamedTuple):
-    """How many matrices each buffer holds."""
+    """The number of matrices in each buffer."""
 
     x: Size
     w: Size

@@ -1,13 +1,20 @@
-"""The planner: from a problem and a device to one call, using only shapes and types."""
+"""The planner: turns a problem into one call to cuBLASLt, using only shapes and types."""
 
 import dataclasses
 import math
 
 import jax
 import numpy as np
+from jax import lax
 
-from jax_ltgemm._backends.cublaslt.call import WORKSPACE_ALIGNMENT, Call, scale_shape
-from jax_ltgemm._backends.cublaslt.fusion import Fusion, fusions
+from jax_ltgemm._backends.backend import NoKernel
+from jax_ltgemm._backends.cublaslt.call import Call, scale_shape
+from jax_ltgemm._backends.cublaslt.fusion import (
+    Fusion,
+    fusions,
+    is_many_small_products,
+    rounded_bias_dtype,
+)
 from jax_ltgemm._backends.cublaslt.padding import ALIGNMENT, Counts, Dims, pad
 from jax_ltgemm._backends.devices import Device
 from jax_ltgemm._backends.known_faults import (
@@ -17,12 +24,22 @@ from jax_ltgemm._backends.known_faults import (
     SHARED_BATCH,
 )
 from jax_ltgemm._backends.layout import Layout, choose_layout
-from jax_ltgemm._core.axes import Labelled, Size, extent, round_up
-from jax_ltgemm._core.dtypes import COMPLEX, E5M2, EIGHT_BIT, F32, FP8, I8, SIXTEEN_BIT
-from jax_ltgemm._core.problem import Operands, Problem, select, sizes_of
+from jax_ltgemm._core import reference
+from jax_ltgemm._core.axes import MAX_LENGTH, Labelled, Size, flat_size
+from jax_ltgemm._core.dtypes import (
+    COMPLEX,
+    E5M2,
+    EIGHT_BIT,
+    F32,
+    F64,
+    FP8,
+    I8,
+    SIXTEEN_BIT,
+    can_represent,
+)
+from jax_ltgemm._core.problem import Operands, Problem, has_out_scale, sizes_of, subset
 from jax_ltgemm._core.tuning import Tuning, may_time
 
-_INT32_MAX = 2**31 - 1
 _MAX_ROWS = 2**30
 # cuBLAS 13.0.2 to 13.2.0 refuses int8 with more rows than this, or with a batch.
 _MAX_INT8_ROWS = 2**16
@@ -30,74 +47,113 @@ _MAX_INT8_ROWS = 2**16
 _FILLS_THE_GPU = 2**22
 
 
-class NoKernel(Exception):
-    """cuBLASLt cannot run the product. The message says why."""
-
-
 @dataclasses.dataclass(frozen=True)
 class Plan:
+    """One call to cuBLASLt, and what XLA does around it.
+
+    Attributes:
+        problem, operands: What the call and its epilogue compute, after any dequantising.
+        given_operands: The operands before that.
+        relu_follows: XLA applies a ReLU that `problem` leaves out.
+        notes: For `explain`: where the plan departs from the request, and why.
+    """
+
     problem: Problem
+    operands: Operands
+    given_operands: Operands
+    device: Device
     layout: Layout
     fusion: Fusion
     call: Call
-    relu_follows: bool = False  # XLA applies a ReLU that `problem` leaves out.
+    relu_follows: bool = False
+    notes: tuple[str, ...] = ()
 
 
-def missing_kernel(a: np.dtype, b: np.dtype) -> str | None:
-    """Says so if cuBLASLt does not multiply operands of these types."""
+def declines(problem: Problem, operands: Operands) -> str | None:
+    if problem.dtypes[0] == I8 and not problem.insists_on_a_kernel:
+        layout = choose_layout(operands, problem.out_axes, k_last=True)
+        if is_many_small_products(operands, layout):
+            return "cuBLASLt would take a launch for each of these small int8 products"
+    a, b = (operands[name].array.dtype for name in "ab")
     mixed = (a in FP8) != (b in FP8) or (a == I8) != (b == I8)
     return f"cuBLASLt has no kernel for {a} x {b}" if mixed or a == b == E5M2 else None
 
 
-def make_plan(problem: Problem, operands: Operands, device: Device) -> Plan:
+def plan(problem: Problem, operands: Operands, device: Device) -> Plan:
+    """Plans the product as it is or, if no kernel takes its scales, after dequantising."""
+    operands = _round_bias(problem, operands)
+    try:
+        return _most_fused_plan(problem, operands, device)
+    except NoKernel:
+        if not reference.scaled_along_k(problem, operands):
+            raise
+    found = _most_fused_plan(*reference.dequantize(problem, operands), device)
+    return dataclasses.replace(found, given_operands=operands)
+
+
+def _round_bias(problem: Problem, operands: Operands) -> Operands:
+    """Rounds the bias as the fused kernel would need it, whether or not that kernel is used.
+
+    GELU is often fused only without `grad`, which also needs its argument. The result must be the
+    same either way.
+    """
+    activation, bias, dtype = problem.activation, operands.get("bias"), rounded_bias_dtype(problem)
+    if not (activation and activation.cublaslt_epilogue and bias) or activation.saves_result:
+        return operands
+    rounds = bias.array.dtype in (F32, F64) and not can_represent(dtype, bias.array.dtype)
+    if not rounds or problem.dtypes[0] not in (problem.out_dtype, *FP8):
+        return operands
+    # Without the barrier, XLA would cancel this cast against one back to float32.
+    rounded = lax.optimization_barrier(reference.cast_addend(problem, bias.array, dtype))
+    return {**operands, "bias": bias.with_array(rounded)}
+
+
+def _most_fused_plan(problem: Problem, operands: Operands, device: Device) -> Plan:
     """The most fused plan that the device has an algorithm for. Raises `NoKernel` if none."""
     dtypes = problem.arithmetic.dtypes
     if dtypes[0] in FP8 and not device.has_fp8:
         raise NoKernel(f"{device} has no FP8 arithmetic")
     if _relu_must_follow(problem, operands, device):
-        remark = f"XLA applies relu afterwards: {device} {RELU_NAN_IN_MAIN_KERNELS.effect}"
-        affine = dataclasses.replace(problem, activation=None, remark=remark)
-        return dataclasses.replace(make_plan(affine, operands, device), relu_follows=True)
+        found = _most_fused_plan(dataclasses.replace(problem, activation=None), operands, device)
+        note = f"XLA applies relu afterwards: {device} {RELU_NAN_IN_MAIN_KERNELS.effect}"
+        return dataclasses.replace(found, relu_follows=True, notes=(note, *found.notes))
+
     layout = choose_layout(operands, problem.out_axes, k_last=dtypes[0] in EIGHT_BIT)
     refusal = ""
     for fusion in fusions(problem, operands, layout, device):
-        call = _describe_call(problem, operands, layout, fusion, device)
+        call = _build_call(problem, operands, layout, fusion, device)
         _check_limits(call)
         if fault := _epilogue_fault(call, device):
             refusal = fault
-            continue
-        workspace = _workspace_bytes(call, device)
-        if workspace is None:
+        elif (workspace := _workspace_bytes(call, device)) is None:
             refusal = f"{device} has no algorithm that fuses it"
-            continue
-        if workspace:
-            size = round_up(workspace, WORKSPACE_ALIGNMENT)
-            results = {**call.results, "workspace": jax.ShapeDtypeStruct((size,), np.uint8)}
-            call = dataclasses.replace(call, results=results)
-        fusion = dataclasses.replace(fusion, reason=fusion.reason or refusal)
-        return Plan(problem, layout, fusion, call)
+        else:
+            fusion = dataclasses.replace(fusion, reason=fusion.reason or refusal)
+            call = call.with_workspace(workspace)
+            return Plan(problem, operands, operands, device, layout, fusion, call)
+
     if problem.tuning and problem.tuning.sm_count:
         # With few multiprocessors and no workspace there may be no FP8 kernel. XLA would use all.
         tuning = dataclasses.replace(problem.tuning, sm_count=0)
-        why = f"plans for all multiprocessors: no algorithm suits {problem.tuning.sm_count}"
-        remark = "; ".join(filter(None, [problem.remark, why]))
-        problem = dataclasses.replace(problem, tuning=tuning, remark=remark)
-        return make_plan(problem, operands, device)
+        found = _most_fused_plan(dataclasses.replace(problem, tuning=tuning), operands, device)
+        note = f"plans for all multiprocessors: no algorithm suits {problem.tuning.sm_count}"
+        return dataclasses.replace(found, notes=(note, *found.notes))
     raise NoKernel(f"{device} offers no algorithm for this {dtypes[0]} x {dtypes[1]} product")
 
 
 def _relu_must_follow(problem: Problem, operands: Operands, device: Device) -> bool:
-    """ReLU commutes with rounding, so it can be applied to the finished result of everything else.
+    """Whether XLA must apply ReLU after the call, to avoid a known fault.
 
-    With an amax or an `out_scale` it cannot, but then nothing is fused for these types anyway.
+    ReLU commutes with rounding, so it can be applied to the finished result. With an amax or an
+    `out_scale` it cannot, but then nothing is fused for these types anyway.
     """
-    is_last = problem.amax_axes is None and problem.out_scale == 1 and "out_scale" not in operands
+    is_relu = problem.activation is not None and problem.activation.cublaslt_epilogue == "relu"
+    is_last = problem.amax_axes is None and not has_out_scale(problem, operands)
     real = problem.arithmetic.dtypes[0] not in EIGHT_BIT and problem.out_dtype not in COMPLEX
-    affected = device.has_fault(RELU_NAN_IN_MAIN_KERNELS)
-    return problem.activation == "relu" and is_last and real and affected
+    return is_relu and is_last and real and device.has_fault(RELU_NAN_IN_MAIN_KERNELS)
 
 
-def _describe_call(
+def _build_call(
     problem: Problem, operands: Operands, layout: Layout, fusion: Fusion, device: Device
 ) -> Call:
     sizes, arithmetic = sizes_of(operands), problem.arithmetic
@@ -106,10 +162,12 @@ def _describe_call(
 
     def batch_of(*names: str) -> list[Size]:
         varies = {label for name in names for label in operands[name].varies}
-        return [extent(group, sizes) if varies & set(group) else 1 for group in layout.batch]
+        return [flat_size(group, sizes) if varies & set(group) else 1 for group in layout.batch]
 
     batch, x_batch, w_batch = batch_of("a", "b"), batch_of(layout.x), batch_of(layout.w)
-    dims = Dims(*(extent(group, sizes) for group in (layout.rows, layout.columns, layout.depth)))
+    dims = Dims(
+        *(flat_size(group, sizes) for group in (layout.rows, layout.columns, layout.k_axes))
+    )
     counts = Counts(*map(math.prod, (x_batch, w_batch, batch)))
     m, n, k = pad(dims, counts, layout, arithmetic, fusion.d_dtype, blocks=blocks)
 
@@ -139,7 +197,7 @@ def _describe_call(
         inputs[name] = buffer(batch_of(*sources), *formats[name])
     if fusion.complete and problem.amax_axes is not None:
         results["amax"] = buffer(batch_of(), (1, 1), F32)
-    if fusion.complete and problem.aux:
+    if fusion.complete and problem.returns_preactivation:
         results["aux"] = results["d"]
 
     int8 = arithmetic.compute == "32I"
@@ -155,7 +213,7 @@ def _describe_call(
         compute=arithmetic.compute,
         fast_accumulation=arithmetic.fast_accumulation
         and _may_accumulate_fast(operands, blocks, m * n),
-        epilogue=_name_epilogue(problem, fusion),
+        epilogue=_epilogue_name(problem, fusion),
         x_scale_mode=x_mode,
         w_scale_mode=w_mode,
         scalars=np.array([fusion.alpha, fusion.beta], arithmetic.accumulator),
@@ -183,25 +241,34 @@ def _epilogue_fault(call: Call, device: Device) -> str | None:
 
 
 def _may_accumulate_fast(operands: Operands, block_scales: bool, result_size: Size) -> bool:
-    """It does not depend on what is fused, so that a value is the same under `grad`."""
-    row_scales = any(scale.varies for scale in select(operands, "a_scale", "b_scale").values())
+    """Whether FP8 may accumulate fast. It ignores what is fused, so `grad` changes no value."""
+    row_scales = any(scale.varies for scale in subset(operands, "a_scale", "b_scale").values())
     if row_scales and "bias" in operands and not block_scales:
         return isinstance(result_size, int) and result_size >= _FILLS_THE_GPU
     return not block_scales
 
 
-def _name_epilogue(problem: Problem, fusion: Fusion) -> str:
+def _epilogue_name(problem: Problem, fusion: Fusion) -> str:
+    """One of `call.EPILOGUES`."""
+    if not fusion.complete:
+        return "default"
     if "aux" in fusion.sources:
-        return "dgelu"
-    parts = [problem.activation, problem.aux and "aux", "bias" in fusion.sources and "bias"]
-    return "_".join(part for part in parts if part and fusion.complete) or "default"
+        parts = [problem.hidden_activation and problem.hidden_activation.cublaslt_derivative]
+    else:
+        parts = [
+            problem.activation and problem.activation.cublaslt_epilogue,
+            "aux" if problem.returns_preactivation else None,
+            "bias" if "bias" in fusion.sources else None,
+        ]
+    return "_".join(map(str, filter(None, parts))) or "default"
 
 
 def _may_overwrite(c: Labelled, buffer: jax.ShapeDtypeStruct) -> bool:
+    """Whether the result may take the memory of the buffer for `c`."""
     # Overwriting the caller's own array would make XLA copy it first.
-    made_anew = (c.array.size, c.array.dtype) != (math.prod(buffer.shape), buffer.dtype)
+    is_temporary = (c.array.size, c.array.dtype) != (math.prod(buffer.shape), buffer.dtype)
     # In place, some algorithms round the product to the result's type before they add c.
-    return made_anew and buffer.dtype.itemsize >= F32.itemsize
+    return is_temporary and buffer.dtype.itemsize >= F32.itemsize
 
 
 def _longest_axis(batch: list[Size], axes: list[int]) -> int:
@@ -210,17 +277,17 @@ def _longest_axis(batch: list[Size], axes: list[int]) -> int:
 
 
 def _check_limits(call: Call) -> None:
-    """The handler checks these again, since symbolic sizes are known only there."""
+    """Raises `NoKernel` past cuBLASLt's limits. The handler checks symbolic sizes at run time."""
 
     def exceeds(size: Size, limit: int) -> bool:
         return isinstance(size, int) and size > limit
 
     d = call.results["d"]
     for matrix in (call.operands["x"], call.operands["w"], call.operands.get("c", d), d):
-        if exceeds(matrix.shape[-1] * matrix.dtype.itemsize, _INT32_MAX):
+        if exceeds(matrix.shape[-1] * matrix.dtype.itemsize, MAX_LENGTH):
             raise NoKernel(f"a row of {matrix.shape[-1]} {matrix.dtype} exceeds the limit of 2 GiB")
     for size in (*d.shape, *call.operands["w"].shape[-2:]):
-        if exceeds(size, _INT32_MAX):
+        if exceeds(size, MAX_LENGTH):
             raise NoKernel(f"an axis of length {size} exceeds the limit of 2**31 - 1")
     splittable = "x_scale" not in call.operands and "amax" not in call.results
     if not splittable and exceeds(d.shape[-2], call.max_rows):
@@ -228,7 +295,7 @@ def _check_limits(call: Call) -> None:
 
 
 def _workspace_bytes(call: Call, device: Device) -> int | None:
-    """The most that an algorithm which may be chosen needs, or `None` if there is no algorithm."""
+    """The workspace that suits every algorithm that may be chosen, or `None` if there is none."""
     tuning = call.tuning
     sizes = [size for buffer in call.operands.values() for size in buffer.shape]
     if device.ask is None or not all(isinstance(size, int) for size in sizes):

@@ -1,13 +1,13 @@
-"""A stand-in for the quantiser's FFI call, which keeps to the layouts of `cuda/quantize.cu`."""
+"""An emulator of the quantiser's FFI call, with the layouts of `cuda/kernels/quantize.cu`."""
 
 import jax.numpy as jnp
 
+from jax_ltgemm._core.activations import apply_gate
 from jax_ltgemm._core.axes import pad_axis
-from jax_ltgemm._quantize import gating
-from jax_ltgemm._quantize import reference as tiles
+from jax_ltgemm._quantize import reference
 from tests.support.oracle import BF16, F16, F32
 
-_BLOCKS = {name: block for block, name in tiles.TILES.items()}
+_BLOCKS = {name: block for block, name in reference.TILES.items()}
 
 
 def launch(kernel, activation, kinds, operands, results):
@@ -16,17 +16,17 @@ def launch(kernel, activation, kinds, operands, results):
     ((shape, dtype),) = {(x.shape, x.dtype) for x in inputs}
     assert len(shape) == 3 and 0 not in shape and dtype in (BF16, F16, F32)
     assert (activation is None) == (len(inputs) == 1)
-    for i, x in enumerate(gating.outputs(activation, inputs)):
+    for i, x in enumerate(apply_gate(activation, inputs)):
         for name, kind in kinds.items():
             block, data_name, scale_name = _BLOCKS[kind], f"{name}_{i}", f"{name}_scale_{i}"
             assert (scale_name in operands) == (-1 in block)
-            scale = tiles.maxima(x, block)
+            scale = reference.maxima(x, block)
             if kernel == "cast":
                 data = results[data_name]
-                copy = tiles.Copy(data.dtype, block, transposed=name == "transposed")
+                copy = reference.Copy(data.dtype, block, transposed=name == "transposed")
                 assert operands.get(scale_name, scale).shape == scale.shape
-                scale = operands.get(scale_name, tiles.scale_for(scale, copy.dtype))
-                found[data_name] = pad_axis(tiles.cast(x, scale, copy), 2, data.shape[2])
+                scale = operands.get(scale_name, reference.scale_for(scale, copy.dtype))
+                found[data_name] = pad_axis(reference.cast(x, scale, copy), 2, data.shape[2])
             if scale_name in results:
                 swapped = kind == "row_blocks" or (kind, name) == ("squares", "transposed")
                 found[scale_name] = jnp.swapaxes(scale, 1, 2) if swapped else scale

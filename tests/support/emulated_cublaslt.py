@@ -1,14 +1,18 @@
-"""A stand-in for the FFI call: refuses what cuBLASLt 13.1 refuses on an H100, computes the rest.
+"""An emulator of the FFI call: refuses what cuBLASLt 13.1 refuses on an H100, computes the rest.
 
 It also refuses what cuBLASLt accepts but documents as unsupported, runs slowly or gets wrong.
 It lets a CPU run the planner. It proves nothing about cuBLASLt itself.
 """
+
+import dataclasses
 
 import jax
 import jax.numpy as jnp
 import ml_dtypes
 import numpy as np
 
+from jax_ltgemm._backends.cublaslt import CUBLASLT
+from jax_ltgemm._backends.cublaslt.execute import fill_buffers, finish
 from tests.support.oracle import (
     BF16,
     C64,
@@ -21,7 +25,7 @@ from tests.support.oracle import (
     I8,
     I32,
     gelu,
-    gelu_slope,
+    gelu_derivative,
 )
 
 _FLOAT32_COMPUTES = {"32F", "32F_FAST_TF32", "32F_FAST_16F", "32F_FAST_16BF"}
@@ -38,6 +42,13 @@ _KERNELS = {
     (I8, I32): {"32I"},
 }
 _ROUNDING = {"32F_FAST_16F": F16, "32F_FAST_16BF": BF16}
+
+
+def backend(launch):
+    """A back end that plans as cuBLASLt's does, and gives each call to `launch`."""
+    return dataclasses.replace(
+        CUBLASLT, execute=lambda plan: finish(plan, launch(plan.call, fill_buffers(plan)))
+    )
 
 
 def launch(call, operands):
@@ -198,17 +209,17 @@ def _compute(xp, arrays, d, attributes):
 
     with np.errstate(all="ignore"):
         count = x_scale.shape[-1]
-        depths = [slice(128 * i, 128 * (i + 1) if i + 1 < count else None) for i in range(count)]
+        k_blocks = [slice(128 * i, 128 * (i + 1) if i + 1 < count else None) for i in range(count)]
         y = wide(alpha) * sum(
-            (x[..., depth] @ w[..., depth].swapaxes(-1, -2))
+            (x[..., k_block] @ w[..., k_block].swapaxes(-1, -2))
             * x_scale[..., :, None, block]
             * w_scale[..., None, :, block]
-            for block, depth in enumerate(depths)
+            for block, k_block in enumerate(k_blocks)
         )
         y = y + xp.where(beta != 0, wide(beta) * wide(arrays.get("c", 0)), 0)
         y = z = y + wide(arrays.get("bias", 0))
         if attributes["epilogue"] == "dgelu":
-            y = y * gelu_slope(wide(arrays["aux"]), xp)
+            y = y * gelu_derivative(wide(arrays["aux"]), xp)
         if attributes["epilogue"].startswith("relu"):
             y = xp.maximum(y, 0)
         if attributes["epilogue"].startswith("gelu"):

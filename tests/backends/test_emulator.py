@@ -1,4 +1,4 @@
-"""Whether the double and cuBLASLt accept the same calls. `pytest -rP` shows where they differ."""
+"""Whether the emulator and cuBLASLt accept the same calls. `pytest -rP` shows where they differ."""
 
 import collections
 import functools
@@ -10,7 +10,7 @@ import pytest
 import jax_ltgemm as lt
 from jax_ltgemm._backends import devices
 from jax_ltgemm._backends.cublaslt.call import Call, scale_shape
-from tests.support import double
+from tests.support import emulated_cublaslt
 from tests.support.lowered import lower, spec
 from tests.support.oracle import BF16, C64, C128, E4M3, E5M2, F16, F32, F64, I8, I32
 from tests.support.random_products import draw_product
@@ -107,16 +107,16 @@ def call_with(traits):
 
 
 def planned_call(product):
-    """The call that the double would get. It knows of no tuning, so this has the default."""
+    """The call that the emulator would get. It knows of no tuning, so this has the default."""
     gemm = functools.partial(lt.gemm, implementation="cublaslt")
     with product.context():
         function = product.function(gemm, tuning=lt.Tuning())
         return lower(function, product.specs, device=devices.ASSUMED_H100).call
 
 
-def objection_of_the_double(call):
+def objection_of_the_emulator(call):
     try:
-        double._refuse({**call.operands, **call.results}, call.attributes())
+        emulated_cublaslt._refuse({**call.operands, **call.results}, call.attributes())
     except (AssertionError, KeyError) as error:
         frame = traceback.extract_tb(error.__traceback__)[-1]
         return f"line {frame.lineno}, {frame.line}"
@@ -131,20 +131,20 @@ def library_accepts(call):
 
 
 class Survey:
-    """The calls that only one side accepts: by the trait to blame, or by the double's rule."""
+    """The calls that only one side accepts: by the trait to blame, or by the emulator's rule."""
 
     def __init__(self):
         self.asked = 0
-        self.only_double = collections.defaultdict(list)
+        self.only_emulator = collections.defaultdict(list)
         self.only_library = collections.defaultdict(list)
 
     def both_accept(self, call, origin):
         self.asked += 1
-        objection, accepted = objection_of_the_double(call), library_accepts(call)
+        objection, accepted = objection_of_the_emulator(call), library_accepts(call)
         if objection and accepted:
             self.only_library[objection].append((describe(call), origin))
         if not objection and not accepted:
-            self.only_double[origin.partition("=")[0]].append((describe(call), origin))
+            self.only_emulator[origin.partition("=")[0]].append((describe(call), origin))
         return accepted and not objection
 
     def explore(self, call, draw):
@@ -183,7 +183,7 @@ def summarize(title, groups):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", [each for each in TYPES if each != I32], ids=str)
-def test_the_library_accepts_whatever_the_double_does(pytestconfig, dtype):
+def test_the_library_accepts_whatever_the_emulator_does(pytestconfig, dtype):
     survey = Survey()
     for seed in range(max(pytestconfig.getoption("problems"), 200)):
         product = draw_product(seed)
@@ -191,7 +191,7 @@ def test_the_library_accepts_whatever_the_double_does(pytestconfig, dtype):
             survey.explore(planned_call(product), Draw(f"changes {seed}"))
     assert survey.asked
 
-    # The double also refuses what is known to be wrong or slow, so this way round is no failure.
+    # The emulator also refuses what is known to be wrong or slow, so this way round is no failure.
     print(summarize(f"Of {survey.asked} calls, only the library accepts:", survey.only_library))
-    if survey.only_double:
-        pytest.fail(summarize("Only the double accepts:", survey.only_double), pytrace=False)
+    if survey.only_emulator:
+        pytest.fail(summarize("Only the emulator accepts:", survey.only_emulator), pytrace=False)

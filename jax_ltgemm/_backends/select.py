@@ -1,0 +1,100 @@
+"""Chooses how a product runs on a GPU: in the first back end that takes it, or else in XLA."""
+
+import dataclasses
+import functools
+from typing import Any
+
+import jax
+
+from jax_ltgemm._backends import devices, int8
+from jax_ltgemm._backends.backend import Backend, NoKernel
+from jax_ltgemm._backends.cublaslt import CUBLASLT
+from jax_ltgemm._backends.devices import Device
+from jax_ltgemm._backends.known_faults import INT8
+from jax_ltgemm._backends.record import Report, describe_fallback
+from jax_ltgemm._core import reference
+from jax_ltgemm._core.problem import Operands, Problem, contracted, sizes_of
+
+# In order of preference.
+BACKENDS: tuple[Backend[Any], ...] = (CUBLASLT,)
+
+
+def choose(problem: Problem, operands: Operands, device: Device) -> tuple[Backend[Any], Any]:
+    """The first back end that takes one device's product, and its plan. Raises `NoKernel`."""
+    if reason := why_only_xla(problem, operands):
+        raise NoKernel(reason)
+    # On a host with unlike GPUs, a caller who insists may know that only one model will be used.
+    targets = [device, *device.models] if problem.implementation and device.others else [device]
+    reasons: dict[Backend[Any], str] = {}
+    for target in targets:
+        for backend in _allowed(problem):
+            try:
+                if reason := backend.declines(problem, operands):
+                    raise NoKernel(reason)
+                return backend, backend.plan(problem, operands, target)
+            except NoKernel as refusal:
+                reasons.setdefault(backend, str(refusal))
+    raise NoKernel("; ".join(reasons.values()))
+
+
+def why_only_xla(problem: Problem, operands: Operands) -> str | None:
+    """A reason to use no back end that holds for any device and any shard, or `None`."""
+    if problem.implementation == "xla":
+        return 'implementation="xla" asks for it'
+    if _is_empty(operands):
+        return "the product is empty"
+    if not problem.insists_on_a_kernel and not contracted(operands, problem.out_axes):
+        return "there is nothing to sum, and XLA can fuse that into its neighbours"
+    reasons = [backend.declines(problem, operands) for backend in _allowed(problem)]
+    return "; ".join(filter(None, reasons)) if all(reasons) else None
+
+
+def run(
+    report: Report | None, problem: Problem, operands: Operands, note: str = ""
+) -> list[jax.Array]:
+    """Emits one device's product, and reports how it runs. `note` is added to that record."""
+    device = devices.current_device()
+    if int8.needs_int8_kernel(problem, operands) and device.has_fault(INT8):
+        note = f"int8 is multiplied exactly in bfloat16: {device} {INT8.effect}"
+        return int8.through_bfloat16(functools.partial(run, report, note=note), problem, operands)
+    try:
+        backend, plan = choose(problem, operands, device)
+    except NoKernel as reason:
+        return run_in_xla(report, problem, operands, str(reason), on_gpu=True)
+    results = backend.execute(plan)
+    if report is None:
+        return results
+    record = backend.describe(plan)
+    reasons = filter(None, [note, record.reason])
+    return report(dataclasses.replace(record, reason="; ".join(reasons)), results)
+
+
+def run_in_xla(
+    report: Report | None,
+    problem: Problem,
+    operands: Operands,
+    reason: str,
+    *,
+    on_gpu: bool = False,
+    out_sharding: Any = None,
+) -> list[jax.Array]:
+    """Emits the product in plain JAX, or raises if `implementation` rules that out."""
+    if problem.implementation not in (None, "xla") and not _is_empty(operands):
+        raise ValueError(
+            f'implementation="{problem.implementation}" cannot be met: {reason}. Pass '
+            "implementation=None to run this product in plain JAX."
+        )
+    if on_gpu and int8.needs_int8_kernel(problem, operands):
+        results = int8.through_bfloat16(reference.gemm, problem, operands)
+        reason += "; it is made exactly in bfloat16, as XLA's int8 kernel can give wrong sums"
+    else:
+        results = reference.gemm(problem, operands, out_sharding)
+    return report(describe_fallback(problem, operands, reason), results) if report else results
+
+
+def _allowed(problem: Problem) -> list[Backend[Any]]:
+    return [each for each in BACKENDS if problem.implementation in (None, *each.implementations)]
+
+
+def _is_empty(operands: Operands) -> bool:
+    return 0 in sizes_of(operands).values()
