@@ -80,6 +80,8 @@ def _torch_product(
         return lambda: torch._addmm_activation(bias, a, b, use_gelu=True)
     if a_scale is None:
         return functools.partial(torch._int_mm if a.dtype == torch.int8 else torch.mm, a, b)
+    if a.dtype == torch.int8:
+        return lambda: (torch._int_mm(a, b) * a_scale * b_scale.T).to(torch.bfloat16)
     if a_scale.ndim:
         a_scale, b_scale = a_scale.T.contiguous().T, b_scale.T
     fast = race.options.get("precision") == FAST

@@ -18,7 +18,7 @@ _SAMPLED = 48
 
 @functools.cache
 def _pool() -> jax.Array:
-    """Inputs are cut from one array, because XLA takes a second to compile each random shape."""
+    """Inputs are sliced from one array, because XLA takes a second to compile each random shape."""
     return jax.random.normal(jax.random.key(0, impl="rbg"), (_POOL_SIZE,), F32)
 
 
@@ -68,7 +68,7 @@ class Sample:
             y = y / 2 * (1 + np.tanh(math.sqrt(2 / math.pi) * (y + 0.044715 * y**3)))
         self.want = y
         # Three roundings to bfloat16, or float16 sums over the longest K, stay within 1%.
-        self.tolerance = 0 if race.dtype == jnp.int8 else 1e-2
+        self.tolerance = 0 if race.dtype == jnp.int8 and not race.extras else 1e-2
 
     def check(self, contestant: str, out: jax.Array) -> None:
         got = _take(out, self.rows, 0)[:, self.columns]
@@ -84,5 +84,5 @@ def _take(matrix: jax.Array, indices: np.ndarray, axis: int) -> np.ndarray:
 
 def _scales(scale: jax.Array, indices: np.ndarray, length: int, k: int) -> np.ndarray:
     tiles = np.atleast_2d(np.asarray(scale)).astype(float)
-    rows, depths = indices * tiles.shape[0] // length, np.arange(k) * tiles.shape[1] // k
-    return tiles[np.ix_(rows, depths)]
+    rows, columns = indices * tiles.shape[0] // length, np.arange(k) * tiles.shape[1] // k
+    return tiles[np.ix_(rows, columns)]

@@ -95,6 +95,11 @@ _PER_BLOCK: dict[str, Spelling] = {
     ),
 }
 _INT8: dict[str, Spelling] = {"dot": lambda a, b: _dot_t(a, b, jnp.int32)}
+_SCALED_INT8: dict[str, Spelling] = {
+    "dot * scales": lambda a, b, a_scale, b_scale: (
+        _dot_t(a, b, jnp.int32) * a_scale * b_scale.T
+    ).astype(BF16)
+}
 
 _LAYER_SHAPES = [
     # Llama 3 8B: the MLP from decoding to training, then attention.
@@ -163,6 +168,17 @@ RACES = [
         {"a_scale": (8192, 32), "b_scale": (112, 32)},
     ),
     Race("int8 to int32", _LLAMA, jnp.int8, _INT8, 0.95, _TN),
+    *(
+        Race(
+            "int8 with row scales",
+            (m, n, k),
+            jnp.int8,
+            _SCALED_INT8,
+            options=_TN | {"out_dtype": BF16},
+            extras={"a_scale": (m, 1), "b_scale": (n, 1)},
+        )
+        for m, n, k in (_LLAMA, _GPT2)
+    ),
 ]
 
 
