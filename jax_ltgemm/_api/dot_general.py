@@ -46,13 +46,7 @@ def dot_general(
     activations and `rhs` as the weights. `jnp.einsum` may swap its operands, so do not give it
     a `dot_general` with `"fp8_block"`, which scales the two differently.
     """
-    options = check_options(
-        recipe=recipe,
-        precision=precision,
-        out_sharding=out_sharding,
-        implementation=implementation,
-        tuning=tuning,
-    )
+    options = check_options(None, recipe, None, precision, out_sharding, implementation, tuning)
     if isinstance(lhs, Quantized) or isinstance(rhs, Quantized):
         raise TypeError("dot_general takes arrays. Pass a Quantized weight to linear.")
     dimensions = _as_tuples(dimension_numbers)

@@ -83,27 +83,7 @@ def gemm(
             length 2**31 or more.
         ValueError: While lowering, if `implementation` or `tuning.algorithm` cannot be met.
     """
-    product = gemm_product(
-        a=a,
-        b=b,
-        c=c,
-        bias=bias,
-        activation=activation,
-        alpha=alpha,
-        beta=beta,
-        a_scale=a_scale,
-        b_scale=b_scale,
-        out_scale=out_scale,
-        transpose_a=transpose_a,
-        transpose_b=transpose_b,
-        out_dtype=out_dtype,
-        precision=precision,
-        return_amax=return_amax,
-        out_sharding=out_sharding,
-        implementation=implementation,
-        tuning=tuning,
-    )
-    results = run(product)
+    results = run(gemm_product(**locals()))  # The only locals here are the arguments.
     return tuple(results) if return_amax else results[0]
 
 

@@ -45,13 +45,7 @@ def linear(
     The other arguments and the errors are those of `gemm`.
     """
     options = check_options(
-        activation=activation,
-        recipe=recipe,
-        out_dtype=out_dtype,
-        precision=precision,
-        out_sharding=out_sharding,
-        implementation=implementation,
-        tuning=tuning,
+        activation, recipe, out_dtype, precision, out_sharding, implementation, tuning
     )
     x = check_input(x, options)
     return apply_layer(x, check_layer(x.shape, w, bias, options), options)

@@ -47,13 +47,7 @@ def mlp(
     those of `linear`.
     """
     options = check_options(
-        activation=activation,
-        recipe=recipe,
-        out_dtype=out_dtype,
-        precision=precision,
-        out_sharding=out_sharding,
-        implementation=implementation,
-        tuning=tuning,
+        activation, recipe, out_dtype, precision, out_sharding, implementation, tuning
     )
     x = check_input(x, options)
     first = check_layer(x.shape, w1, b1, options, w_name="w1", bias_name="b1")
@@ -155,13 +149,7 @@ def gated_mlp(
     those of `linear`.
     """
     options = check_options(
-        activation=activation,
-        recipe=recipe,
-        out_dtype=out_dtype,
-        precision=precision,
-        out_sharding=out_sharding,
-        implementation=implementation,
-        tuning=tuning,
+        activation, recipe, out_dtype, precision, out_sharding, implementation, tuning
     )
     x = check_input(x, options)
     gate = check_layer(x.shape, w_gate, None, options, w_name="w_gate")

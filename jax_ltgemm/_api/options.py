@@ -13,7 +13,7 @@ from jax_ltgemm._core.tuning import Tuning
 from jax_ltgemm._fp8.recipe import Recipe, parse_recipe
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
+@dataclasses.dataclass(frozen=True)
 class Options:
     """The fields are `gemm`'s and `linear`'s arguments of the same names.
 
@@ -28,10 +28,10 @@ class Options:
     recipe: Recipe | None
     out_dtype: Any
     precision: Precision
-    return_amax: bool
     out_sharding: NamedSharding | PartitionSpec | None
     implementation: Implementation | None
     tuning: Tuning | None
+    return_amax: bool
 
     def for_hidden_layer(self) -> "Options":
         """The options of an MLP's first layer, which has the activation."""
@@ -42,16 +42,16 @@ class Options:
 
 
 def check_options(
-    *,
     activation: Any = None,
     recipe: Any = None,
     out_dtype: Any = None,
     precision: Any = None,
-    return_amax: Any = False,
     out_sharding: Any = None,
     implementation: Any = None,
     tuning: Any = None,
+    return_amax: Any = False,
 ) -> Options:
+    """Checks the arguments, which come in the order that `linear` has them."""
     check_flags(return_amax=return_amax)
     if implementation not in (None, *get_args(Implementation)):
         raise ValueError(
@@ -63,13 +63,8 @@ def check_options(
         raise TypeError(
             f"out_sharding is {out_sharding!r}. Pass a NamedSharding, a PartitionSpec or None."
         )
+    activation, recipe = parse_activation(activation), parse_recipe(recipe)
+    precision = parse_precision(precision)
     return Options(
-        activation=parse_activation(activation),
-        recipe=parse_recipe(recipe),
-        out_dtype=out_dtype,
-        precision=parse_precision(precision),
-        return_amax=return_amax,
-        out_sharding=out_sharding,
-        implementation=implementation,
-        tuning=tuning,
+        activation, recipe, out_dtype, precision, out_sharding, implementation, tuning, return_amax
     )
