@@ -7,7 +7,7 @@ import jax.numpy as jnp
 
 from jax_ltgemm._api.dot_general import contract
 from jax_ltgemm._api.options import check_options
-from jax_ltgemm._core.activations import ActivationLike
+from jax_ltgemm._core.activations import ActivationLike, parse_activation
 from jax_ltgemm._fp8.recipe import Recipe, RecipeLike, parse_recipe
 
 try:
@@ -46,6 +46,7 @@ class Linear(eqx.nn.Linear):
         activation: ActivationLike = None,
         recipe: RecipeLike = None,
     ) -> None:
+        parse_activation(activation)
         super().__init__(in_features, out_features, use_bias, dtype, key=key)
         self.activation, self.recipe = activation, parse_recipe(recipe)
 

@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 
 from jax_ltgemm._api.options import check_options
-from jax_ltgemm._core.activations import ActivationLike
+from jax_ltgemm._core.activations import ActivationLike, parse_activation
 from jax_ltgemm._flax import layers, linen_weights
 from jax_ltgemm._fp8.recipe import Recipe, RecipeLike, parse_recipe, require_recipe
 from jax_ltgemm._quantize.quantized import Quantized
@@ -43,6 +43,7 @@ class Dense(nn.Dense):
 
     def __post_init__(self) -> None:
         layers.refuse_own_product(functools.partial(getattr, self))
+        parse_activation(self.activation)
         parse_recipe(self.recipe)
         super().__post_init__()
 

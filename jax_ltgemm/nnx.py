@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import jax
 
 from jax_ltgemm._api.options import check_options
-from jax_ltgemm._core.activations import ActivationLike
+from jax_ltgemm._core.activations import ActivationLike, parse_activation
 from jax_ltgemm._flax import layers
 from jax_ltgemm._fp8.recipe import Recipe, RecipeLike, parse_recipe, require_recipe
 from jax_ltgemm._quantize.quantized import Quantized
@@ -43,6 +43,7 @@ class Linear(nnx.Linear):
         **options: Any,
     ) -> None:
         layers.refuse_own_product(options.get)
+        parse_activation(activation)
         super().__init__(in_features, out_features, **options)
         self.activation, self.recipe = activation, parse_recipe(recipe)
 

@@ -14,7 +14,7 @@ from jax.typing import ArrayLike, DTypeLike
 from jax_ltgemm._api.options import Options, check_options
 from jax_ltgemm._api.product import make_product
 from jax_ltgemm._api.run import run
-from jax_ltgemm._core.axes import Labelled, check_lengths, fresh_labels
+from jax_ltgemm._core.axes import Labelled, check_lengths, unused_labels
 from jax_ltgemm._core.checks import as_array, as_operand, check_quantizable
 from jax_ltgemm._core.dtypes import COMPLEX, EIGHT_BIT, F32, I8, I32, OPERAND_TYPES, as_weakly_typed
 from jax_ltgemm._core.problem import Implementation, sizes_of
@@ -46,7 +46,13 @@ def dot_general(
     activations and `rhs` as the weights. `jnp.einsum` may swap its operands, so do not give it
     a `dot_general` with `"fp8_block"`, which scales the two differently.
     """
-    options = check_options(None, recipe, None, precision, out_sharding, implementation, tuning)
+    options = check_options(
+        recipe=recipe,
+        precision=precision,
+        out_sharding=out_sharding,
+        implementation=implementation,
+        tuning=tuning,
+    )
     if isinstance(lhs, Quantized) or isinstance(rhs, Quantized):
         raise TypeError("dot_general takes arrays. Pass a Quantized weight to linear.")
     dimensions = _as_tuples(dimension_numbers)
@@ -55,7 +61,7 @@ def dot_general(
     result = _lax_result(lhs, rhs, dimensions, preferred_element_type)
     dtype = result.dtype
 
-    # `lax.dot_general` could give all of these to XLA's int8 kernel, which can sum wrongly.
+    # We treat bool and 4-bit integers as int8, or lax could give them to XLA's faulty int8 kernel.
     int8 = all(_fits_int8(x.dtype) for x in (lhs, rhs)) and dtype not in ("int64", "uint64")
     if int8:
         lhs, rhs = lhs.astype(I8), rhs.astype(I8)
@@ -77,9 +83,29 @@ def dot_general(
             f"{lhs.dtype} x {rhs.dtype} = {dtype}. Pass implementation=None to run this product "
             "in plain JAX."
         )
-    return lax.dot_general(
+    return plain_dot(lhs, rhs, dimensions, precision, preferred_element_type, out_sharding)
+
+
+def plain_dot(
+    lhs: jax.Array,
+    rhs: jax.Array,
+    dimensions: Any,
+    precision: lax.PrecisionLike,
+    preferred_element_type: DTypeLike | None,
+    out_sharding: Any = None,
+) -> jax.Array:
+    """`lax.dot_general`, except that an integer product never has an operand of 8 bits or fewer."""
+    dtype = _lax_result(lhs, rhs, dimensions, preferred_element_type).dtype
+    integers = not any(jnp.issubdtype(x, jnp.inexact) for x in (lhs.dtype, rhs.dtype, dtype))
+    if integers and min(lhs.dtype.itemsize, rhs.dtype.itemsize) == 1:
+        # The barrier keeps XLA from fusing the conversions into its int8 kernel.
+        preferred_element_type = dtype if dtype.itemsize >= 4 else I32
+        operands = (x.astype(preferred_element_type) for x in (lhs, rhs))
+        lhs, rhs = lax.optimization_barrier(tuple(operands))
+    out = lax.dot_general(
         lhs, rhs, dimensions, precision, preferred_element_type, out_sharding=out_sharding
     )
+    return out if out.dtype == dtype else out.astype(dtype)
 
 
 def contract(
@@ -136,7 +162,7 @@ def _lax_result(lhs: jax.Array, rhs: jax.Array, dimensions: Any, dtype: Any) -> 
 def _label(a_rank: int, b_rank: int, dimensions: Dimensions) -> tuple[str, str, str]:
     """The labels of both operands and of the result."""
     (a_summed, b_summed), (a_batch, b_batch) = dimensions
-    labels = fresh_labels()
+    labels = unused_labels()
     a = [next(labels) for _ in range(a_rank)]
     shared = dict(zip((*b_summed, *b_batch), (*a_summed, *a_batch), strict=True))
     b = [a[shared[i]] if i in shared else next(labels) for i in range(b_rank)]

@@ -71,8 +71,8 @@ def gemm(
         return_amax: Also return `max(abs(y))`, a float32 scalar taken before `out_scale`. It is 0
             if `y` is empty, and NaN if `y` holds one.
         out_sharding: As for `lax.dot_general`.
-        implementation: `None` takes the fastest that is right. `"cublaslt"` insists on cuBLASLt,
-            `"cuda"` on cuBLASLt or a kernel of this library, and `"xla"` on plain JAX.
+        implementation: `None` chooses by fixed rules, which `explain` shows. `"cublaslt"` insists
+            on cuBLASLt, `"cuda"` on cuBLASLt or a kernel of this library, and `"xla"` on plain JAX.
         tuning: How cuBLASLt's algorithm is chosen. See `Tuning`.
 
     Returns:

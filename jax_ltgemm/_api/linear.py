@@ -11,7 +11,7 @@ from jax_ltgemm._api.options import Options, check_options
 from jax_ltgemm._api.product import Product, make_product
 from jax_ltgemm._api.run import run
 from jax_ltgemm._core.activations import ActivationLike
-from jax_ltgemm._core.axes import Labelled, new_labels
+from jax_ltgemm._core.axes import Labelled, batch_labels
 from jax_ltgemm._core.checks import as_array, as_operand, check_quantizable
 from jax_ltgemm._core.problem import Implementation
 from jax_ltgemm._core.shapes import Shape
@@ -94,7 +94,7 @@ def check_layer(
 
 
 def layer_product(x: jax.Array, layer: Layer, options: Options) -> Product:
-    rows = new_labels(x.ndim - 2) + "m" if x.ndim > 1 else ""
+    rows = batch_labels(x.ndim - 2) + "m" if x.ndim > 1 else ""
     operands = {"a": Labelled(x, rows + "k")}
     if isinstance(layer.weight, Quantized):
         operands |= as_scaled(layer.weight, "kn").as_operands("b")

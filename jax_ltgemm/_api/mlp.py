@@ -11,9 +11,10 @@ from jax.custom_derivatives import SymbolicZero
 from jax.sharding import NamedSharding, PartitionSpec
 from jax.typing import ArrayLike, DTypeLike
 
+from jax_ltgemm._api.custom_activation import apply_function, saving_little
 from jax_ltgemm._api.linear import Layer, apply_layer, check_input, check_layer, layer_product
 from jax_ltgemm._api.options import Options, check_options
-from jax_ltgemm._api.run import apply_function, checkpointed, run
+from jax_ltgemm._api.run import run
 from jax_ltgemm._core.activations import Activation, ActivationLike, Elementwise
 from jax_ltgemm._core.dtypes import BF16, F16, F32, I32, as_weakly_typed, at_least_f32
 from jax_ltgemm._core.problem import Implementation
@@ -165,11 +166,16 @@ def gated_mlp(
 
 
 def _gated_mlp(x: jax.Array, gate: Layer, up: Layer, down: Layer, options: Options) -> jax.Array:
+    """Under a recipe, the quantiser does the gating if it can. `_fp8/gated.py` explains how."""
     activation, last = options.activation, options.without_activation()
     first = last.for_hidden_layer()
-    quantizer_gates = options.recipe is not None and isinstance(activation, Activation)
+    gate_in_quantizer = options.recipe is not None and isinstance(activation, Activation)
 
-    if quantizer_gates and isinstance(gate.weight, jax.Array) and _is_like(up.weight, gate.weight):
+    if (
+        gate_in_quantizer
+        and isinstance(gate.weight, jax.Array)
+        and _is_like(up.weight, gate.weight)
+    ):
         both = layer_product(x, up, first).with_operands_like("b", b_gate=gate.weight)
         hidden, x_up, x_gate = run(both.with_problem(hidden_activation=activation))
     else:
@@ -177,7 +183,8 @@ def _gated_mlp(x: jax.Array, gate: Layer, up: Layer, down: Layer, options: Optio
         hidden = _gate(activation, x_up, x_gate)
 
     product = layer_product(hidden, down, last)
-    if quantizer_gates and x_up.dtype == x_gate.dtype:
+    if gate_in_quantizer and x_up.dtype == x_gate.dtype:
+        # The last product quantises these two in place of `hidden`, which carries the derivative.
         x_up, x_gate = lax.stop_gradient((x_up, x_gate))
         product = product.with_operands_like("a", a_up=x_up, a_gate=x_gate)
         product = product.with_problem(hidden_activation=activation)
@@ -198,5 +205,5 @@ def _gate(activation: Elementwise | None, up: jax.Array, gate: jax.Array) -> jax
         )
         return (factor * up.astype(dtype)).astype(dtype if out_dtype == I32 else out_dtype)
 
-    hidden = checkpointed(gated, up, gate)
+    hidden = saving_little(activation, gated, up, gate)
     return as_weakly_typed(hidden) if all(jax.typeof(x).weak_type for x in (up, gate)) else hidden

@@ -44,7 +44,7 @@ class Product:
     weak_type: bool  # Whether the result is weakly typed.
 
     @property
-    def own_activation(self) -> Elementwise | None:
+    def custom_activation(self) -> Elementwise | None:
         """The activation, if it is a function that has no row in the table."""
         return None if self.problem.activation else self.options.activation
 
@@ -57,7 +57,7 @@ class Product:
         return dataclasses.replace(self, operands={**self.operands, **more})
 
     def before_activation(self) -> "Product":
-        """The product that gives the argument of `own_activation`."""
+        """The product that gives the argument of `custom_activation`."""
         operands = {name: x for name, x in self.operands.items() if name != "out_scale"}
         inner = Product(self.problem, operands, self.options.without_activation(), weak_type=False)
         return inner.with_problem(

@@ -3,17 +3,17 @@
 import contextlib
 import functools
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
+from jax_ltgemm._api.custom_activation import apply_function, saving_little
 from jax_ltgemm._api.product import Product
 from jax_ltgemm._backends import record, select
 from jax_ltgemm._core.activations import Elementwise
-from jax_ltgemm._core.dtypes import COMPLEX, as_weakly_typed, saturating_cast
+from jax_ltgemm._core.dtypes import as_weakly_typed, saturating_cast
 from jax_ltgemm._core.problem import Operands, Problem
 from jax_ltgemm._core.reference import amax, expose_to_checkify
 from jax_ltgemm._fp8.layer import apply_recipe
@@ -27,7 +27,7 @@ _SCOPE = "ltgemm"
 def run(product: Product) -> Sequence[jax.Array]:
     """Returns the results that `product.problem.results` lists."""
     options = product.options
-    if function := product.own_activation:
+    if function := product.custom_activation:
         out, *others = _run_with_function(product, function)
     else:
         out, *others = _bind(
@@ -73,7 +73,8 @@ OWN_SCOPES = f"jit({inspect.unwrap(_bind).__name__})", _SCOPE
 def _run_with_function(product: Product, function: Elementwise) -> Sequence[jax.Array]:
     """Applies the function outside the primitive, because it may close over traced values."""
     problem, dtype = product.problem, product.problem.epilogue_dtype
-    y = checkpointed(functools.partial(apply_function, function), *run(product.before_activation()))
+    (z,) = run(product.before_activation())
+    y = saving_little(function, functools.partial(apply_function, function), z)
     out = y
     if out_scale := product.operands.get("out_scale"):
         out = y * out_scale.array.reshape(()).astype(dtype)
@@ -81,26 +82,3 @@ def _run_with_function(product: Product, function: Elementwise) -> Sequence[jax.
         out = y * np.asarray(problem.out_scale, dtype)
     out = saturating_cast(out, problem.out_dtype)
     return [out] if problem.amax_axes is None else [out, amax(y)]
-
-
-def checkpointed(function: Callable[..., jax.Array], *arrays: jax.Array) -> jax.Array:
-    """Calls a function that holds a caller's activation. The backward pass saves only `arrays`."""
-    if any(isinstance(array, jax.core.Tracer) for array in arrays):
-        # `checkpoint` refuses a function with state, such as a Flax module, or one that needs
-        # concrete values. Any other error is raised again by the call below.
-        with contextlib.suppress(Exception):
-            return jax.checkpoint(function, prevent_cse=False)(*arrays)
-    return function(*arrays)
-
-
-def apply_function(activation: Elementwise, z: jax.Array) -> jax.Array:
-    """Applies a caller's activation, checks that it is elementwise, and keeps the type of `z`."""
-    y = activation(z)
-    if not isinstance(y, jax.Array | np.ndarray) or y.shape != z.shape:
-        raise ValueError(
-            f"activation turned shape {z.shape} into {getattr(y, 'shape', type(y).__name__)}, but "
-            "must be elementwise. Apply any other function to the result."
-        )
-    if y.dtype in COMPLEX and z.dtype not in COMPLEX:
-        raise TypeError(f"activation returned {y.dtype}. Pass a complex out_dtype to keep it.")
-    return jnp.asarray(y).astype(z.dtype)

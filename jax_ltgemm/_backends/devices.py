@@ -25,8 +25,8 @@ class Device:
     """A model of GPU, and the libraries that run on it.
 
     Attributes:
-        ask: Takes a `cublaslt.call.Call`, and gives the workspace in bytes of each algorithm that
-            cuBLASLt has for it. It is `None` if there is no library to ask.
+        query_workspaces: Takes a `cublaslt.call.Call`, and gives the workspace in bytes of each
+            algorithm that cuBLASLt has for it. It is `None` if there is no library to ask.
         check_compiler: Says why NVRTC cannot compile for this GPU, or returns an empty string.
         others: The host's other models of GPU. Lowering is not told which GPU a program is for, so
             the methods below answer for all of them.
@@ -35,8 +35,8 @@ class Device:
     name: str
     capability: Version
     cublas: Version
-    ask: Callable[[Any], list[int]] | None = None
-    check_compiler: Callable[[], str] = str
+    query_workspaces: Callable[[Any], list[int]] | None = None
+    check_compiler: Callable[[], str] = lambda: ""
     others: tuple["Device", ...] = ()
 
     def __str__(self) -> str:
@@ -60,7 +60,7 @@ class Device:
 
     def workspaces(self, call: Any) -> list[int]:
         """The workspace of the i-th algorithm, as the maximum over the models that all have one."""
-        answers = [model.ask(call) for model in self.models if model.ask]
+        answers = [model.query_workspaces(call) for model in self.models if model.query_workspaces]
         return [max(needs) for needs in zip(*answers, strict=False)]
 
     def why_no_kernels(self) -> str:
@@ -108,7 +108,7 @@ def register_early() -> None:
                 _register(importlib.import_module("jax_ltgemm._extension"), major)
 
 
-def let_the_cpu_compile() -> None:
+def register_cpu_targets() -> None:
     """Lets XLA partition a program with our custom calls for CPU devices. It cannot run there."""
     _register_targets(importlib.import_module("jax_ltgemm._extension"), "cpu")
 
@@ -151,11 +151,13 @@ def _open(gpu: jax.Device) -> Device:
         )
 
     capability = tuple(map(int, gpu.compute_capability.split(".")))
-    ask = functools.partial(_ask, extension, gpu.local_hardware_id)
+    query_workspaces = functools.partial(_query_workspaces, extension, gpu.local_hardware_id)
     check_compiler = functools.partial(extension.check_compiler, "sm_{}{}".format(*capability))
-    return Device(gpu.device_kind, capability, cublas, ask, functools.cache(check_compiler))
+    return Device(
+        gpu.device_kind, capability, cublas, query_workspaces, functools.cache(check_compiler)
+    )
 
 
-def _ask(extension: ModuleType, ordinal: int, call: Any) -> list[int]:
+def _query_workspaces(extension: ModuleType, ordinal: int, call: Any) -> list[int]:
     candidates = extension.candidates(ordinal, call.arrays({}), call.attributes())
     return [candidate.workspace_bytes for candidate in candidates]

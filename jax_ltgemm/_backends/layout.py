@@ -59,10 +59,10 @@ def choose_layout(operands: Operands, out_axes: str, *, k_last: bool) -> Layout:
 
     # The batch axes keep the order of an operand that has them all, so that it needs no copy. If
     # the result wants another order, the result is transposed instead.
-    batch_labels = set(axes) - set(rows + columns)
-    order = next(o for o in (w.non_unit_axes, x.non_unit_axes, axes) if batch_labels.issubset(o))
+    batch_set = set(axes) - set(rows + columns)
+    order = next(o for o in (w.non_unit_axes, x.non_unit_axes, axes) if batch_set.issubset(o))
     # Neighbouring batch axes share a stride if they belong to the same operands.
-    rest = (label for label in order if label in batch_labels)
+    rest = (label for label in order if label in batch_set)
     groups = itertools.groupby(rest, lambda label: (label in x.varies, label in w.varies))
     batch = tuple("".join(group) for _, group in groups)
     return Layout(x_name, w_name, batch, rows, columns, k_axes, not x_k_last, w_k_last)

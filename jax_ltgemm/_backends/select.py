@@ -23,7 +23,7 @@ def choose(problem: Problem, operands: Operands, device: Device) -> tuple[Backen
     """The first back end that takes one device's product, and its plan. Raises `NoKernel`."""
     if reason := why_only_xla(problem, operands):
         raise NoKernel(reason)
-    # On a host with unlike GPUs, a caller who insists may know that only one model will be used.
+    # With mixed GPU models and an explicit `implementation`, we also try each model alone.
     targets = [device, *device.models] if problem.implementation and device.others else [device]
     reasons: dict[Backend[Any], str] = {}
     for target in targets:
@@ -44,7 +44,7 @@ def why_only_xla(problem: Problem, operands: Operands) -> str | None:
     if _is_empty(operands):
         return "the product is empty"
     if not problem.insists_on_a_kernel and not contracted(operands, problem.out_axes):
-        return "there is nothing to sum, and XLA can fuse that into its neighbours"
+        return "it is an outer product, which XLA can fuse into its neighbours"
     reasons = [backend.declines(problem, operands) for backend in _allowed(problem)]
     return "; ".join(filter(None, reasons)) if all(reasons) else None
 
@@ -54,12 +54,13 @@ def run(
 ) -> list[jax.Array]:
     """Emits one device's product, and reports how it runs. `note` is added to that record."""
     device = devices.current_device()
-    if int8.needs_int8_kernel(problem, operands) and device.has_fault(INT8):
-        note = f"int8 is multiplied exactly in bfloat16: {device} {INT8.effect}"
-        return int8.through_bfloat16(functools.partial(run, report, note=note), problem, operands)
     try:
         backend, plan = choose(problem, operands, device)
     except NoKernel as reason:
+        if int8.needs_int8_kernel(problem, operands) and device.has_fault(INT8):
+            note = f"int8 is multiplied exactly in bfloat16: {device} {INT8.effect}"
+            multiply = functools.partial(run, report, note=note)
+            return int8.through_bfloat16(multiply, problem, operands)
         return run_in_xla(report, problem, operands, str(reason), on_gpu=True)
     results = backend.execute(plan)
     if report is None:
@@ -86,14 +87,17 @@ def run_in_xla(
         )
     if on_gpu and int8.needs_int8_kernel(problem, operands):
         results = int8.through_bfloat16(reference.gemm, problem, operands)
-        reason += "; it is made exactly in bfloat16, as XLA's int8 kernel can give wrong sums"
+        reason += "; it is computed exactly in bfloat16, as XLA's int8 kernel can sum wrongly"
     else:
         results = reference.gemm(problem, operands, out_sharding)
     return report(describe_fallback(problem, operands, reason), results) if report else results
 
 
 def _allowed(problem: Problem) -> list[Backend[Any]]:
-    return [each for each in BACKENDS if problem.implementation in (None, *each.implementations)]
+    # `Tuning.algorithm` is an index into cuBLASLt's candidates, which no other back end has.
+    picks_algorithm = problem.tuning is not None and problem.tuning.algorithm is not None
+    wanted = "cublaslt" if picks_algorithm else problem.implementation
+    return [each for each in BACKENDS if wanted in (None, *each.implementations)]
 
 
 def _is_empty(operands: Operands) -> bool:

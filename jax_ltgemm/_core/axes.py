@@ -79,22 +79,22 @@ class Labelled:
         return jnp.expand_dims(array, [i for i, label in enumerate(target) if label not in axes])
 
     def merge_axes(self, groups: Sequence[str], sizes: Sizes) -> jax.Array:
-        """Makes one axis of each group of labels. It has length 1 if the array is constant."""
+        """Makes one axis of each group of labels, of length 1 if the array does not vary there."""
         varying = [group if self.varies & set(group.lower()) else "" for group in groups]
         target = "".join(varying)
         array = jnp.broadcast_to(self.arrange(target, sizes), [sizes[label] for label in target])
         return array.reshape([flat_size(group, sizes) for group in varying])
 
 
-def fresh_labels(used: str = "") -> Iterator[str]:
-    """Yields labels for batch axes: any but `m`, `n`, `k` and those in `used`."""
+def unused_labels(used: str = "") -> Iterator[str]:
+    """Yields every label but `m`, `n`, `k` and those in `used`."""
     characters = map(chr, itertools.count())
     letters = (x for x in characters if x.upper() != x and x.upper().lower() == x)
     return (label for label in letters if label not in "mnk" + used)
 
 
-def new_labels(count: int) -> str:
-    return "".join(itertools.islice(fresh_labels(), count))
+def batch_labels(count: int) -> str:
+    return "".join(itertools.islice(unused_labels(), count))
 
 
 def label_sizes(

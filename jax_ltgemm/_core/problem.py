@@ -56,7 +56,7 @@ class Problem:
         epilogue_dtype: The type of all arithmetic after the product.
         alpha, beta, out_scale: Factors that are Python numbers. An operand of the same name
             multiplies them further.
-        amax_axes: The labels of amax, which has one for each `vmap`. `None` if it is not wanted.
+        amax_axes: amax's labels: none, plus one for each enclosing `vmap`. `None` without an amax.
         returns_preactivation: The activation's argument is a further result, for its derivative.
         hidden_activation: The activation of the MLP that this product is part of. See
             `OPERAND_NAMES`.

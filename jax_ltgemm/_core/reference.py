@@ -176,7 +176,8 @@ def apply_epilogue(problem: Problem, product: Labelled, operands: Operands) -> l
         results.append(amax(jnp.broadcast_to(y, results[0].shape), within))
     if problem.returns_preactivation:
         # cuBLASLt's kernel for GELU's derivative gives NaN for huge arguments.
-        z = z if dtype in COMPLEX else jnp.clip(z, -FLOAT16_MAX, FLOAT16_MAX)
+        if problem.activation and problem.activation.cublaslt_derivative and dtype not in COMPLEX:
+            z = jnp.clip(z, -FLOAT16_MAX, FLOAT16_MAX)
         results.append(z.astype(problem.out_dtype))
     return results
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from jax_ltgemm._core.axes import BLOCK, UNIT, Size, ceil_div, new_labels
+from jax_ltgemm._core.axes import BLOCK, UNIT, Size, batch_labels, ceil_div
 
 Shape = tuple[Size, ...]
 
@@ -29,7 +29,7 @@ def label_matmul(
             axes[scale] = scale_axes(name, shapes[scale], shapes[name], axes[name])
 
     batch = _broadcast_batch({name: shapes[name] for name in axes if len(axes[name]) == 2})
-    batch_axes = new_labels(len(batch))
+    batch_axes = batch_labels(len(batch))
     sizes |= dict(zip(batch_axes, batch, strict=True))
     for name, matrix_axes in axes.items():
         shape = shapes[name]

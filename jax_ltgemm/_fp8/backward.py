@@ -1,7 +1,7 @@
 """The tangent of an FP8 product, `da @ b + a @ db`, whose transpose is the backward pass.
 
-It is a primitive and not a `custom_vjp`, so that it learns of `vmap`. The gradient of a weight that
-all examples share is then one product, and not a stack of gradients to be summed.
+It is a primitive and not a `custom_vjp`, so that it has its own `vmap` rule. The gradient of a
+weight that all examples share is then one product, and not a stack of gradients to be summed.
 
 Its operands `a` and `b` are the tangents, of which one may be absent. `saved_a` and `saved_b` are
 the copies that the forward pass made of the primals. With `out_gate` and `out_up`, it is the

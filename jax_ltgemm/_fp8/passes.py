@@ -25,7 +25,10 @@ def nonzero(tangents: Operands) -> Operands:
 def quantize_operand(
     recipe: Recipe, problem: Problem, operands: Operands, name: str, *, save: bool = False
 ) -> Copies:
-    """Copies an operand for the forward product and, with `save`, for the other one's gradient."""
+    """Quantises an operand for the forward product.
+
+    `save` adds the copy that the other operand's gradient needs.
+    """
     role: Role = "activation" if name == "a" else "weight"
     contracted = "k"
     if save and role == "weight":

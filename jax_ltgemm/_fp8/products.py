@@ -58,7 +58,7 @@ def quantize_for_products(
 
 
 def fills_a_block(length: Size) -> bool:
-    """If so, padding the axis to whole blocks at most doubles it."""
+    """Whether the axis has at least 128 elements, so that padding to blocks at most doubles it."""
     return not isinstance(length, int) or length >= BLOCK
 
 

@@ -40,8 +40,8 @@ Gradients = Callable[[Problem, Wanted, jax.Array, Operands], Mapping[str, jax.Ar
 
 NOT_LINEAR = (
     "jax.linear_transpose needs a linear function, but this product is not linear in its input: "
-    "a recipe or quantize makes scales from the input, or the input is used twice. Use jax.vjp, "
-    "or leave the recipe out."
+    "it has an activation, a recipe or quantize makes scales from the input, or the input is used "
+    "twice. Use jax.vjp instead."
 )
 
 
@@ -143,7 +143,7 @@ def gradients(
     bind: Evaluate, problem: Problem, wanted: Wanted, cotangent: jax.Array, operands: Operands
 ) -> dict[str, jax.Array]:
     avals = dict(wanted)
-    if len(avals.keys() & {"a", "b", *FACTORS}) > 1:
+    if len(avals.keys() & {"a", "b", *FACTORS}) > 1 or problem.activation:
         raise TypeError(NOT_LINEAR)
     others, z = dict(operands), operands.get("a_preactivation")
     if z and "a" in avals and set(z.labels) <= set(operands["a"].labels):

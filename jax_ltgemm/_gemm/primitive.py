@@ -15,7 +15,7 @@ from jax.extend.core import JaxprEqn, Primitive, Var
 from jax.interpreters import ad, batching, mlir, partial_eval, xla
 from jax.sharding import NamedSharding
 
-from jax_ltgemm._core.axes import Labelled, Sizes, check_lengths, fresh_labels
+from jax_ltgemm._core.axes import Labelled, Sizes, check_lengths, unused_labels
 from jax_ltgemm._core.problem import Operands, Problem, Structure, flatten_operands, sizes_of
 from jax_ltgemm._gemm import derivatives, lowering
 from jax_ltgemm._sharding import meshes
@@ -68,7 +68,7 @@ def batch(
 ) -> tuple[Sequence[jax.Array], list[int]]:
     """The `vmap` rule. It only gives the mapped axis a new label, so no data moves."""
     operands: dict[str, Labelled] = structure.unflatten(arrays)
-    label = next(fresh_labels("".join(operand.axes for operand in operands.values())))
+    label = next(unused_labels("".join(operand.axes for operand in operands.values())))
     for (name, x), dim in zip(operands.items(), dims, strict=True):
         if dim is not None:
             operands[name] = dataclasses.replace(x, axes=x.axes[:dim] + label + x.axes[dim:])

@@ -53,7 +53,11 @@ def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Table[Recor
     device = devices.current_device()
     records = _lower_and_read(jax.jit(explained).trace(arrays))
     title = f"{len(records)} product{'' if len(records) == 1 else 's'} on {device}"
-    return tabulate(title + ("" if device.ask else " (JAX has no GPU here)"), records, _cells)
+    if device.query_workspaces is None:
+        title += " (JAX has no GPU here)"
+    if why := device.why_no_kernels():
+        title += f". XLA stands in for this library's own kernels: {why}"
+    return tabulate(title, records, _cells)
 
 
 def _lower_and_read(traced: jax.stages.Traced) -> list[Record]:
@@ -81,7 +85,7 @@ def _lower_and_read(traced: jax.stages.Traced) -> list[Record]:
     # On an automatic mesh, products are planned when XLA's partitioner calls back.
     reported.clear()
     if any(OPERATION_ATTRIBUTE in attributes for attributes, _ in operations):
-        devices.let_the_cpu_compile()
+        devices.register_cpu_targets()
         lowered.compile()
     return records + reported
 

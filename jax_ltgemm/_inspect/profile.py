@@ -93,7 +93,7 @@ def _product_of(*args: Any, **kwargs: Any) -> Product:
     if bound.arguments["out_sharding"] is not None:
         raise ValueError("profile runs on one device. Pass a shard, and leave out_sharding out.")
     product = gemm_product(**bound.arguments)
-    return product.before_activation() if product.own_activation else product
+    return product.before_activation() if product.custom_activation else product
 
 
 def _find_gpu(operands: Operands) -> jax.Device:

@@ -1,6 +1,7 @@
 """The FFI call of the quantiser, whose kernels are in `cuda/kernels/quantize.cu`.
 
-Its buffers are these, where i numbers the outputs of `apply_gate`:
+A *straight* copy is one that is not transposed. A *spanning* tile is a whole row, column or matrix.
+The buffers are these, where i numbers the outputs of `apply_gate`:
 
     input, gate, up                         [count, m, n]
     straight_i, transposed_i                [count, m, n or more] and [count, n, m or more]
@@ -8,7 +9,7 @@ Its buffers are these, where i numbers the outputs of `apply_gate`:
 
 The kernel `cast` writes either copy or both. It computes the scales of tiles that fit in one thread
 block, and writes those of 1 x 128 tiles as cuBLASLt wants them: with one row for each block. The
-scales of tiles that span a whole axis are its operands, in the input's orientation. The kernel
+scales of spanning tiles are its operands, in the input's orientation. The kernel
 `measure` is the first pass for those, and writes each thread block's maxima to the scale buffers.
 """
 
@@ -38,23 +39,24 @@ def cast(
     count, m, n = shape = inputs[0].shape
     named = {"transposed" if copy.transposed else "straight": copy for copy in copies}
     operands, results = dict(zip(_INPUTS, inputs, strict=False)), {}
-    places = []
+    copy_buffers = []
     for i, given in enumerate(scales):
         for name, copy in named.items():
             data, scale = f"{name}_{i}", f"{name}_scale_{i}"
-            lines = n if copy.transposed else m
-            results[data] = jax.ShapeDtypeStruct((count, lines, copy.length(shape)), copy.dtype)
+            rows = n if copy.transposed else m
+            results[data] = jax.ShapeDtypeStruct((count, rows, copy.length(shape)), copy.dtype)
             if copy in given:
                 operands[scale] = given[copy]
             else:
                 results[scale] = _scale_buffer(shape, copy.block, copy.transposed)
-            places.append(
+            copy_buffers.append(
                 (data, scale, _is_swapped(copy.block, copy.transposed) != copy.transposed)
             )
     tiles = {name: TILES[copy.block] for name, copy in named.items()}
     found = operands | launch("cast", activation, tiles, operands, results)
     return [
-        (found[data], found[scale].mT if flip else found[scale]) for data, scale, flip in places
+        (found[data], found[scale].mT if flip else found[scale])
+        for data, scale, flip in copy_buffers
     ]
 
 

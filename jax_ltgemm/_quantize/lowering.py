@@ -12,7 +12,7 @@ from jax.interpreters import mlir
 
 from jax_ltgemm._backends import devices
 from jax_ltgemm._core.activations import Activation, apply_gate, count_gate_outputs
-from jax_ltgemm._core.axes import BLOCK, Sizes, new_labels, pad_axis
+from jax_ltgemm._core.axes import BLOCK, Sizes, batch_labels, pad_axis
 from jax_ltgemm._core.dtypes import F32, F64
 from jax_ltgemm._core.problem import Implementation
 from jax_ltgemm._quantize import call, reference
@@ -25,7 +25,7 @@ _FEW_ROWS = 16
 
 
 def input_labels(rank: int) -> str:
-    return new_labels(rank - 2) + "mn"
+    return batch_labels(rank - 2) + "mn"
 
 
 @dataclasses.dataclass(frozen=True)

@@ -9,7 +9,7 @@ import numpy as np
 from jax.tree_util import GetAttrKey
 from jax.typing import ArrayLike, DTypeLike
 
-from jax_ltgemm._core.axes import Labelled, new_labels
+from jax_ltgemm._core.axes import Labelled, batch_labels
 from jax_ltgemm._core.checks import as_array, check_flags, check_quantizable
 from jax_ltgemm._core.dtypes import EIGHT_BIT
 from jax_ltgemm._core.shapes import Shape, broadcast_labels, scale_axes
@@ -45,7 +45,7 @@ class Quantized(NamedTuple):
         """Computes the array that it stands for."""
         frozen = as_frozen("this Quantized", self)
         rank = frozen.data.ndim
-        axes = new_labels(max(rank - 2, 0)) + "mn"[:rank]
+        axes = batch_labels(max(rank - 2, 0)) + "mn"[:rank]
         values = as_scaled(frozen, axes).dequantize(np.dtype(dtype)).array
         return values.mT if frozen.transposed else values
 
@@ -152,7 +152,7 @@ def quantize_tiles(x: jax.Array, copy: Copy) -> Quantized:
 
 @functools.partial(jax.jit, static_argnums=1, inline=True)
 def _quantize_whole(x: jax.Array, dtype: np.dtype) -> Quantized:
-    axes = new_labels(x.ndim)
+    axes = batch_labels(x.ndim)
     matrix = meshes.flatten(Labelled(x, axes), {"m": axes[:-1], "n": axes[-1:]})
     data, scale, _ = quantize_tiles(matrix.array, Copy(dtype, (-1, -1)))
     shape, partition = (

@@ -1,4 +1,4 @@
-"""`Partition`, which says how labelled axes are sharded, and the operations that can be."""
+"""`Partition` says how labelled axes are sharded, and `Operation` is what can run on shards."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Protocol

@@ -75,6 +75,14 @@ def test_a_new_row_gets_its_own_gradient(linear, monkeypatch, recipe):
     fp8_oracle.assert_near(got, want, tolerance=0.015)
 
 
+def test_a_new_rows_derivative_sees_large_arguments_unclipped(linear, monkeypatch):
+    row = activations.Activation(name="square", function=jnp.square, derivative=lambda z: 2 * z)
+    monkeypatch.setattr(activations, "ACTIVATIONS", (row,))
+    w = np.ones((1, 1), F32)
+    gradient = jax.grad(lambda x: linear(x, w, activation="square", precision="highest").sum())
+    assert gradient(np.full((1, 1), 1e5, F32)) == 2e5
+
+
 def test_explain_says_that_xla_applies_silu():
     x, w, bias = spec((32, 64), BF16), spec((64, 48), BF16), spec((48,), BF16)
     (record,) = lt.explain(lt.linear, x, w, bias, activation="silu")

@@ -82,7 +82,7 @@ def test_it_sees_a_plan_step_down():
     def ask(call):
         return [] if "bias" in call.operands else [0]
 
-    device = dataclasses.replace(devices.ASSUMED_H100, name="a fussy GPU", ask=ask)
+    device = dataclasses.replace(devices.ASSUMED_H100, name="a fussy GPU", query_workspaces=ask)
     with mock.patch.object(devices, "current_device", lambda: device):
         (record,) = lt.explain(lt.gemm, X, W, bias=BIAS)
     assert not record.fused and "a fussy GPU" in record.reason
@@ -199,7 +199,9 @@ def test_inside_a_composite():
 
 
 def test_it_says_when_sm_count_cannot_be_met():
-    device = dataclasses.replace(devices.ASSUMED_H100, ask=lambda c: [0] * (not c.tuning.sm_count))
+    device = dataclasses.replace(
+        devices.ASSUMED_H100, query_workspaces=lambda c: [0] * (not c.tuning.sm_count)
+    )
     with mock.patch.object(devices, "current_device", lambda: device):
         (record,) = lt.explain(
             lt.gemm, X, W, bias=BIAS, activation=jnp.tanh, tuning=lt.Tuning(sm_count=8)

@@ -85,7 +85,7 @@ def test_what_runs_in_xla_is_bfloat16(arguments):
 
 
 def test_a_library_without_an_algorithm_does_not_lead_to_xlas_kernel():
-    refusing = dataclasses.replace(devices.ASSUMED_H100, ask=lambda call: [])
+    refusing = dataclasses.replace(devices.ASSUMED_H100, query_workspaces=lambda call: [])
     assert "i8" not in dot_types(lower_gemm(refusing, a=spec((8, 33), I8), b=spec((33, 8), I8)))
 
 
@@ -116,6 +116,30 @@ def test_dot_general_keeps_every_narrow_integer_from_that_kernel(operand, result
     assert not dot_types(lower(dot, a, b))
     got, want = jax.jit(dot)(a, b), (a.astype(int) @ b.astype(int)).astype(result or operand)
     assert got.dtype == want.dtype and np.array_equal(got, want)
+
+
+@pytest.mark.parametrize(
+    ("a_type", "b_type", "result"),
+    [
+        (I8, I8, "int64"),
+        ("uint8", I8, None),
+        ("uint8", "uint8", I32),
+        ("uint8", "uint8", None),
+        (I8, "int16", I32),
+        (I32, I8, None),
+    ],
+    ids=str,
+)
+def test_dot_general_converts_other_8_bit_integers_first(way, x64, a_type, b_type, result):
+    def dot(a, b):
+        return lt.dot_general(a, b, MATRICES, preferred_element_type=result)
+
+    for k in (2, 35):
+        a, b = extremes(2, k).astype(a_type), extremes(k, 3).astype(b_type)
+        assert dot_types(lower(dot, a, b)) <= {"i32", "i64"}
+        dtype = jax.eval_shape(lambda a, b: jax.lax.dot(a, b, preferred_element_type=result), a, b)
+        got, want = jax.jit(dot)(a, b), (a.astype(int) @ b.astype(int)).astype(dtype.dtype)
+        assert got.dtype == want.dtype and np.array_equal(got, want)
 
 
 @pytest.mark.parametrize("addend", [2**24 + 1, np.int64(2**24 + 1), np.uint32(2**24 + 1)], ids=repr)

@@ -280,7 +280,9 @@ def test_checkify_reports_a_nan_in_a_gradient():
     assert "nan" in error.get()
 
 
-@pytest.mark.parametrize("activation", [jax.nn.silu, jax.nn.mish, lambda z: z * jax.nn.sigmoid(z)])
+@pytest.mark.parametrize(
+    "activation", [jax.nn.silu, jax.nn.mish, jax.nn.leaky_relu, lambda z: z * jax.nn.sigmoid(z)]
+)
 def test_a_callable_activation_keeps_no_more_than_plain_jax(activation):
     def kept_bytes(layer):
         x, w = spec((512, 8), BF16), spec((8, 256), BF16)
@@ -300,3 +302,50 @@ def test_an_activation_may_have_parameters_of_its_own():
     x = -jnp.ones((2, 4))
     variables = jax.jit(Layer().init)(jax.random.key(0), x)
     assert jax.grad(Layer().apply)(variables, x) == {"params": {"PReLU_0": {"negative_slope": -8}}}
+
+
+def gated(x, w, activation):
+    return lt.gated_mlp(x, w, w, w, activation=activation)
+
+
+@pytest.mark.parametrize("layer", [lt.linear, gated])
+@pytest.mark.parametrize("through", ["a list", "a nonlocal", "a default"])
+def test_an_activation_may_record_what_it_sees(layer, through):
+    def loss(w):
+        seen = []
+
+        def with_a_list(z):
+            seen.append(z.sum())
+            return jax.nn.mish(z)
+
+        def with_a_nonlocal(z):
+            nonlocal last
+            last = z.sum()
+            return jax.nn.mish(z)
+
+        def with_a_default(z, record=seen.append):
+            record(z.sum())
+            return jax.nn.mish(z)
+
+        last = None
+        ways = {"a list": with_a_list, "a nonlocal": with_a_nonlocal, "a default": with_a_default}
+        return layer(jnp.ones((2, 4)), w, activation=ways[through]).sum(), (seen or [last])[0]
+
+    assert jax.jit(jax.grad(loss, has_aux=True))(jnp.eye(4))[1] == 8
+
+
+def test_an_activations_effects_happen_once(capsys):
+    def activation(z):
+        jax.debug.print("applied")
+        return jax.nn.mish(z)
+
+    jax.grad(lambda w: lt.linear(jnp.ones((2, 4)), w, activation=activation).sum())(jnp.eye(4))
+    jax.effects_barrier()
+    assert capsys.readouterr().out == "applied\n"
+
+
+@pytest.mark.parametrize("activation", ["relu", "gelu", "silu"])
+def test_an_activation_cannot_be_transposed(activation):
+    x = jnp.ones((2, 4))
+    with pytest.raises(TypeError, match=r"not linear.*activation.*jax\.vjp"):
+        jax.linear_transpose(lambda x: lt.linear(x, jnp.eye(4), activation=activation), x)(x)

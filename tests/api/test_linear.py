@@ -144,7 +144,7 @@ def test_every_algorithm_of_the_gelu_epilogues(dtype, sizes):
     for call in calls:
         want = wanted[call.epilogue]
         arrays = buffers | {"w": buffers["w"].T if call.w_transposed else buffers["w"]}
-        for index in range(len(devices.current_device().ask(call))):
+        for index in range(len(devices.current_device().query_workspaces(call))):
             picked = dataclasses.replace(call, tuning=lt.Tuning(algorithm=index))
             got = jax.jit(functools.partial(cublaslt_call.launch, picked))(arrays)
             assert_close({name: got[name] for name in want}, want, roundings=2)

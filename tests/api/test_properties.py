@@ -90,7 +90,7 @@ def test_every_algorithm(seed):
         call = lower(product.function(gemm), product.specs).call
         functions = [
             product.function(gemm, tuning=dataclasses.replace(call.tuning, algorithm=index))
-            for index in range(len(devices.current_device().ask(call)))
+            for index in range(len(devices.current_device().query_workspaces(call)))
         ]
         arrays = product.arrays()
         results = jax.device_get(jax.jit(lambda arrays: [f(arrays) for f in functions])(arrays))

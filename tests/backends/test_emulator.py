@@ -125,7 +125,7 @@ def objection_of_the_emulator(call):
 
 def library_accepts(call):
     try:
-        return bool(devices.current_device().ask(call))
+        return bool(devices.current_device().query_workspaces(call))
     except RuntimeError:
         return False
 

@@ -151,20 +151,22 @@ def test_a_failure_is_reported_each_time_and_never_stored(run, cache):
 
 def test_a_compilation_does_not_block_cached_lookups(run):
     on_disk = run("build(macros=['VALUE=2'])")
-    # NVRTC reads a header from a pipe, so it stays in that compilation until the pipe is closed.
     setup = """
+        import time
         from concurrent.futures import ThreadPoolExecutor
         in_memory = build()
-        os.mkfifo("pipe.h")
-        slow = ThreadPoolExecutor().submit(build, f'#include "{os.getcwd()}/pipe.h"')
-        with open("pipe.h", "w"):  # This returns once NVRTC has opened the other end.
-            lookups = build(), build(macros=["VALUE=2"])
-            still_compiling = not slow.done()
-            os.unlink("pipe.h")
-            open("pipe.h", "w").close()  # In case NVRTC opens the header again.
+        long_source = "__global__ void kernel(float* x) {" + "*x = sinf(*x);" * 60 + "}"
+        slow = ThreadPoolExecutor().submit(build, long_source)
+        time.sleep(0.2)  # Lets the compilation begin, which takes a second or more.
+        started = time.monotonic()
+        lookups = build(), build(macros=["VALUE=2"])
+        looked_up = time.monotonic()
+        assert isinstance(slow.result(), bytes)
+        # Behind a lock, the lookups would take all the time, and none would be left after them.
+        returned_early = looked_up - started < time.monotonic() - looked_up
     """
-    in_memory, lookups, still_compiling = run("in_memory, lookups, still_compiling", setup)
-    assert still_compiling and lookups == (in_memory, on_disk)
+    in_memory, lookups, returned_early = run("in_memory, lookups, returned_early", setup)
+    assert returned_early and lookups == (in_memory, on_disk)
 
 
 # ---- The disk cache.

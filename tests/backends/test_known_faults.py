@@ -180,9 +180,9 @@ def test_a_plan_suits_every_gpu_of_the_host():
     rows = {"a_scale": spec((64, 1), F32), "b_scale": spec((1, 256), F32)}
     assert lower_gemm(device(others=(device((8, 9)),)), **fp8, **rows).call.x_scale_mode == "scalar"
 
-    hungry = device(B200, ask=lambda call: [4096] * (call.epilogue == "default"))
+    hungry = device(B200, query_workspaces=lambda call: [4096] * (call.epilogue == "default"))
     call = lower_gemm(
-        device(ask=lambda call: [0], others=(hungry,)), a=X, b=W, activation="gelu"
+        device(query_workspaces=lambda call: [0], others=(hungry,)), a=X, b=W, activation="gelu"
     ).call
     assert (call.epilogue, call.results["workspace"].shape) == ("default", (4096,))
 
@@ -195,6 +195,7 @@ def test_without_a_compiler_xla_quantises_and_explain_says_why():
     assert "@ltgemm_quantize" not in lowered.text and lowered.call.x_scale_mode == "1x128"
     with planning_for(old):
         (record,) = lt.explain(layer, X, W)
+        assert "NVRTC 12.8 does not know sm_121" in str(lt.explain(lt.quantize, X))
     assert "NVRTC 12.8 does not know sm_121" in record.reason
 
 

@@ -239,12 +239,12 @@ def test_a_device_without_a_scale_mode_gets_another_plan(device):
 
 def test_the_plan_steps_down_when_the_library_refuses():
     arguments = product(BF16) | {"activation": "gelu"}
-    picky = h100(ask=lambda call: [0] if call.epilogue == "default" else [])
+    picky = h100(query_workspaces=lambda call: [0] if call.epilogue == "default" else [])
     lowered = lower_gemm(picky, **arguments)
     assert lowered.call.results["d"].dtype == F32 and "tanh" in lowered.ops
-    assert not lower_gemm(h100(ask=lambda call: []), **arguments).calls
+    assert not lower_gemm(h100(query_workspaces=lambda call: []), **arguments).calls
     with pytest.raises(ValueError, match=r"cuBLAS 13\.1\.0 offers no algorithm"):
-        lower_gemm(h100(ask=lambda call: []), **arguments, implementation="cublaslt")
+        lower_gemm(h100(query_workspaces=lambda call: []), **arguments, implementation="cublaslt")
 
 
 def test_fp8_needs_ada_or_later():

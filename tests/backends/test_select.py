@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import pytest
 
 import jax_ltgemm as lt
-from jax_ltgemm._backends import select
+from jax_ltgemm._backends import devices, select
 from jax_ltgemm._backends.backend import Backend, NoKernel
 from jax_ltgemm._backends.record import describe_fallback
 from jax_ltgemm._core import reference
@@ -66,6 +66,18 @@ def test_xla_runs_what_all_refuse_and_explain_gives_each_reason(toy):
     assert record.reason == (
         "the toy kernel takes only a few rows; cuBLASLt has no kernel for bfloat16 x int8"
     )
+
+
+def test_an_algorithms_index_rules_other_back_ends_out(toy):
+    (record,) = lt.explain(lt.gemm, X, INT8_W, tuning=lt.Tuning(algorithm=0))
+    assert record.implementation == "xla" and "toy" not in record.reason
+
+
+def test_a_fault_of_cublas_does_not_keep_int8_from_other_back_ends(toy):
+    old = dataclasses.replace(devices.ASSUMED_H100, cublas=(12, 9, 1))
+    with mock.patch.object(devices, "current_device", lambda: old):
+        (record,) = lt.explain(lt.gemm, spec((32, 64), I8), INT8_W)
+    assert (record.implementation, record.dtypes[0]) == ("kernel", "int8")
 
 
 def test_cublaslt_means_cublaslt_alone(toy):

@@ -26,7 +26,7 @@ from tests.support.oracle import (
 
 SMALL = {"a": spec((64, 64), BF16), "b": spec((64, 64), BF16)}
 # Three candidates, with these workspaces.
-OFFERING = dataclasses.replace(devices.ASSUMED_H100, ask=lambda call: [4, 0, 1000])
+OFFERING = dataclasses.replace(devices.ASSUMED_H100, query_workspaces=lambda call: [4, 0, 1000])
 
 
 def test_tuning_is_a_frozen_value():
@@ -133,7 +133,7 @@ def test_sm_count_reaches_the_heuristic():
 
 def every_way(**arguments):
     """The results of the tuned, the untuned and each hand-picked algorithm."""
-    count = len(devices.current_device().ask(lower_gemm(**arguments).call))
+    count = len(devices.current_device().query_workspaces(lower_gemm(**arguments).call))
     tunings = [lt.Tuning(), lt.Tuning(autotune=False)]
     tunings += [lt.Tuning(algorithm=index) for index in range(count)]
 

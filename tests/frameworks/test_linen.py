@@ -338,3 +338,8 @@ def test_a_missing_flax_names_the_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "flax.linen", None)
     with pytest.raises(ImportError, match=r"jax_ltgemm\[flax\]"):
         importlib.import_module("jax_ltgemm.linen")
+
+
+def test_a_wrong_activation_is_refused_when_the_layer_is_made():
+    with pytest.raises(ValueError, match="activation is 'swish'"):
+        Dense(4, activation="swish")

@@ -227,8 +227,8 @@ def _factor_sources(
     if problem.arithmetic.dtypes[0] in FP8:
         sources, alphas = _scale_sources(operands, layout, modes), _present(operands, "alpha")
         if alphas and not betas:
-            # Folding alpha into a scale keeps beta on the host. A beta on the device needs a `c`,
-            # and an FP8 result cannot stand in for that.
+            # An alpha on the device would force beta there too. That needs a C buffer, and an FP8
+            # result cannot serve as C. So we fold alpha into a scale.
             sources["x_scale"], alphas = sources.get("x_scale", ()) + alphas, ()
 
     out_scales = _present(operands, "out_scale")

@@ -18,6 +18,7 @@ from jax_ltgemm._backends.cublaslt.fusion import (
 from jax_ltgemm._backends.cublaslt.padding import ALIGNMENT, Counts, Dims, pad
 from jax_ltgemm._backends.devices import Device
 from jax_ltgemm._backends.known_faults import (
+    INT8,
     MISALIGNED_ROUNDING,
     RELU_NAN,
     RELU_NAN_IN_MAIN_KERNELS,
@@ -94,8 +95,7 @@ def plan(problem: Problem, operands: Operands, device: Device) -> Plan:
 def _round_bias(problem: Problem, operands: Operands) -> Operands:
     """Rounds the bias as the fused kernel would need it, whether or not that kernel is used.
 
-    GELU is often fused only without `grad`, which also needs its argument. The result must be the
-    same either way.
+    Under `grad`, GELU may be left unfused, and that must not change the result.
     """
     activation, bias, dtype = problem.activation, operands.get("bias"), rounded_bias_dtype(problem)
     if not (activation and activation.cublaslt_epilogue and bias) or activation.saves_result:
@@ -113,6 +113,8 @@ def _most_fused_plan(problem: Problem, operands: Operands, device: Device) -> Pl
     dtypes = problem.arithmetic.dtypes
     if dtypes[0] in FP8 and not device.has_fp8:
         raise NoKernel(f"{device} has no FP8 arithmetic")
+    if dtypes[0] == I8 and device.has_fault(INT8):
+        raise NoKernel(f"{device} {INT8.effect}")
     if _relu_must_follow(problem, operands, device):
         found = _most_fused_plan(dataclasses.replace(problem, activation=None), operands, device)
         note = f"XLA applies relu afterwards: {device} {RELU_NAN_IN_MAIN_KERNELS.effect}"
@@ -230,7 +232,7 @@ def _epilogue_fault(call: Call, device: Device) -> str | None:
     d = call.results["d"]
     matrices = call.operands["x"], call.operands["w"], d
     misaligned = any(x.shape[-1] * x.dtype.itemsize % ALIGNMENT != 0 for x in matrices)
-    # The guard for this splits K, which those kernels cannot always do.
+    # We avoid the ReLU fault by making cuBLASLt split K, which these calls do not allow.
     unsplittable = misaligned or call.compute == "16F"
     if "relu" in call.epilogue and unsplittable and device.has_fault(RELU_NAN):
         return "the kernels for this product lose NaN in ReLU"
@@ -298,7 +300,7 @@ def _workspace_bytes(call: Call, device: Device) -> int | None:
     """The workspace that suits every algorithm that may be chosen, or `None` if there is none."""
     tuning = call.tuning
     sizes = [size for buffer in call.operands.values() for size in buffer.shape]
-    if device.ask is None or not all(isinstance(size, int) for size in sizes):
+    if device.query_workspaces is None or not all(isinstance(size, int) for size in sizes):
         return call.workspace_limit
     needs = device.workspaces(call)
     if not needs:

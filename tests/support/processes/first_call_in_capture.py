@@ -21,7 +21,7 @@ def branches(taken, a, b):
 
 
 # Asking the library while lowering would create its handle early.
-unasked = dataclasses.replace(devices.current_device(), ask=None)
+unasked = dataclasses.replace(devices.current_device(), query_workspaces=None)
 with mock.patch.object(devices, "current_device", lambda: unasked):
     # XLA runs an executable once before it captures it, and then captures both branches.
     for _ in range(3):
