@@ -57,7 +57,6 @@ def dot_general(
         raise TypeError("dot_general takes arrays. Pass a Quantized weight to linear.")
     dimensions = _as_tuples(dimension_numbers)
     lhs, rhs = (x if isinstance(x, jax.Array) else jnp.asarray(x) for x in (lhs, rhs))
-    check_lengths(lhs.shape, rhs.shape)
     result = _lax_result(lhs, rhs, dimensions, preferred_element_type)
     dtype = result.dtype
 
@@ -95,6 +94,8 @@ def plain_dot(
     out_sharding: Any = None,
 ) -> jax.Array:
     """`lax.dot_general`, except that an integer product never has an operand of 8 bits or fewer."""
+    for operand in (lhs, rhs):
+        check_lengths(operand.shape)
     dtype = _lax_result(lhs, rhs, dimensions, preferred_element_type).dtype
     integers = not any(jnp.issubdtype(x, jnp.inexact) for x in (lhs.dtype, rhs.dtype, dtype))
     if integers and min(lhs.dtype.itemsize, rhs.dtype.itemsize) == 1:

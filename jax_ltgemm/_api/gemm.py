@@ -79,8 +79,8 @@ def gemm(
         `out`, or `(out, amax)` with `return_amax`.
 
     Raises:
-        ValueError, TypeError: While tracing, for a wrong shape, type or option, or an axis of
-            length 2**31 or more.
+        ValueError, TypeError: While tracing, for a wrong shape, type or option, or an axis other
+            than the rows with a length of 2**31 or more.
         ValueError: While lowering, if `implementation` or `tuning.algorithm` cannot be met.
     """
     results = run(gemm_product(**locals()))  # The only locals here are the arguments.

@@ -13,7 +13,7 @@ The letters themselves mean nothing, but by convention a matrix product is `mk,k
 import dataclasses
 import itertools
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -132,9 +132,10 @@ def pad_axis(array: jax.Array, axis: int, length: Size) -> jax.Array:
     return jnp.pad(array, widths)
 
 
-def check_lengths(*shapes: Sequence[Size]) -> None:
-    for shape in shapes:
-        if any(isinstance(size, int) and size > MAX_LENGTH for size in shape):
+def check_lengths(shape: Sequence[Size], exempt: Container[int] = ()) -> None:
+    """Refuses a shape with an axis that is too long, unless that axis's index is exempt."""
+    for axis, size in enumerate(shape):
+        if isinstance(size, int) and size > MAX_LENGTH and axis not in exempt:
             raise ValueError(
                 f"An array has shape {tuple(shape)}, which exceeds the limit of 2**31 - 1 for the "
                 "length of an axis. Split the array along that axis."

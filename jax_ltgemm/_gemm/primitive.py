@@ -42,8 +42,12 @@ def result_types(
     *avals: Any, problem: Problem, structure: Structure, lengths: Sizes | None = None
 ) -> list[Any]:
     """The abstract evaluation rule. `lengths` overrules the sizes that the operands give."""
-    check_lengths(*(aval.shape for aval in avals))
-    sizes = {**sizes_of(structure.unflatten(avals)), **(lengths or {})}
+    operands = structure.unflatten(avals)
+    # The result's rows may exceed the limit, because the handler splits them over several launches.
+    rows = set(problem.out_axes) - set(operands["b"].axes) if "b" in operands else set()
+    for x in operands.values():
+        check_lengths(x.array.shape, exempt=[i for i, label in enumerate(x.axes) if label in rows])
+    sizes = {**sizes_of(operands), **(lengths or {})}
     like = max(avals, key=lambda aval: not aval.sharding.mesh.empty)
     mesh = meshes.explicit_mesh(avals) or like.sharding.mesh
     return [

@@ -107,11 +107,11 @@ VECTORS = (((0,), (0,)), ((), ()))
 @pytest.mark.parametrize(
     ("function", "shapes", "dtype"),
     [
-        (lt.gemm, [(LONG, 8), (8, 8)], BF16),
+        (jax.grad(lambda w, x: lt.gemm(x, w).sum()), [(8, 8), (LONG, 8)], BF16),
         (lt.gemm, [(8, LONG), (LONG, 8)], BF16),
         (lt.linear, [(8, 8), (8, LONG + 8)], BF16),
-        (lt.gemm, [(LONG, 2, 2), (2, 2)], I8),
-        (jax.vmap(lt.gemm, (0, None)), [(LONG, 2), (2, 2)], BF16),
+        (lt.gemm, [(LONG, 2, 2), (LONG, 2, 2)], I8),
+        (jax.vmap(lt.gemm, (None, 0)), [(2, 2), (LONG, 2)], BF16),
         (lambda x, w: lt.linear(x, w, recipe="fp8_row"), [(LONG, 8), (8, 8)], BF16),
         (lambda x, y: lt.dot_general(x, y, VECTORS), [(LONG,), (LONG,)], I32),
         (lt.quantize, [(LONG,)], BF16),

@@ -258,8 +258,10 @@ def test_a_row_of_2_gib_is_left_to_xla():
         lower_gemm(**product(BF16, 8, 2**30, 8), implementation="cublaslt")
 
 
-def test_rows_that_flatten_to_2_to_the_31_are_left_to_xla():
-    assert not lower_gemm(a=spec((2**16, 2**15, 8), BF16), b=spec((8, 8), BF16)).calls
+@pytest.mark.parametrize("rows", [(2**31,), (2**16, 2**15)])
+def test_only_the_rows_may_exceed_the_limit(rows):
+    call = lower_gemm(a=spec((*rows, 8), BF16), b=spec((8, 8), BF16)).call
+    assert call.shape == (2**31, 8, 8) and call.max_rows == 2**30
 
 
 def test_calls_that_differ_only_in_activation_lower_differently():

@@ -288,7 +288,7 @@ def _check_limits(call: Call) -> None:
     for matrix in (call.operands["x"], call.operands["w"], call.operands.get("c", d), d):
         if exceeds(matrix.shape[-1] * matrix.dtype.itemsize, MAX_LENGTH):
             raise NoKernel(f"a row of {matrix.shape[-1]} {matrix.dtype} exceeds the limit of 2 GiB")
-    for size in (*d.shape, *call.operands["w"].shape[-2:]):
+    for size in (*d.shape[:-2], *call.operands["w"].shape[-2:]):
         if exceeds(size, MAX_LENGTH):
             raise NoKernel(f"an axis of length {size} exceeds the limit of 2**31 - 1")
     splittable = "x_scale" not in call.operands and "amax" not in call.results
