@@ -65,6 +65,8 @@ RELU_NAN_IN_MAIN_KERNELS = Fault(
     _BEFORE_HOPPER + _GEFORCE_BLACKWELL_AND_SPARK,
 )
 MISALIGNED_ROUNDING = Fault("misaligned_rounding", "rounds misaligned rows before the epilogue")
+# The rows of a tile that lie past the result's end are not stored, but they do hold the bias.
+AMAX_OF_BIAS = Fault("amax_of_bias", "can take the amax of the bias alone, in rows past the result")
 
 FAULTS = (
     INT8,
@@ -73,6 +75,7 @@ FAULTS = (
     RELU_NAN,
     RELU_NAN_IN_MAIN_KERNELS,
     MISALIGNED_ROUNDING,
+    AMAX_OF_BIAS,
     # The extension alone guards against these three, when it lists algorithms.
     Fault("uneven_split", "can sum wrongly when it splits K unevenly (6580689)"),
     Fault("split_amax", "can leave amax at 0 when it splits K"),

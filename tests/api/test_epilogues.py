@@ -165,3 +165,11 @@ def test_misaligned_rows_are_rounded_once(gemm, dtype, activation):
     arguments = operands(47, 29, 1027, dtype) | {"c": integers((47, 29), dtype), "alpha": 0.375}
     arguments["a"] = np.stack([arguments["a"], -arguments["a"]])
     check(gemm, **arguments, bias=bias_of(29, dtype=dtype), activation=activation)
+
+
+@pytest.mark.parametrize("m", [1, 19, 128])
+@pytest.mark.parametrize("activation", [None, "relu", "gelu"])
+def test_the_amax_may_be_smaller_than_the_bias(gemm, m, activation):
+    """cuBLASLt's own amax also counts the rows of a tile past the result, which hold the bias."""
+    a, b, bias = np.ones((m, 16), E4M3), -np.ones((16, 16), E4M3), np.full(16, 20, BF16)
+    check(gemm, a=a, b=b, bias=bias, activation=activation, out_dtype=E4M3, return_amax=True)

@@ -141,7 +141,7 @@ def _refuse_fp8(buffers, attributes, batched):
     assert {x.dtype, w.dtype} in ({E4M3}, {E4M3, E5M2}) and attributes["compute"] == "32F"
     assert d.dtype in (BF16, F16, F32, x.dtype, w.dtype)
     assert k % 16 == 0 and n * d.dtype.itemsize % 16 == 0
-    assert "bias" not in buffers or n % 8 == 0
+    assert "bias" not in buffers or (n % 8 == 0 and "amax" not in buffers)
 
     addends = {name: buffers[name].dtype for name in buffers.keys() & {"c", "bias"}}
     if d.dtype.itemsize == 1:

@@ -18,6 +18,7 @@ from jax_ltgemm._backends.cublaslt.fusion import (
 from jax_ltgemm._backends.cublaslt.padding import ALIGNMENT, Counts, Dims, pad
 from jax_ltgemm._backends.devices import Device
 from jax_ltgemm._backends.known_faults import (
+    AMAX_OF_BIAS,
     INT8,
     MISALIGNED_ROUNDING,
     RELU_NAN,
@@ -228,7 +229,9 @@ def _build_call(
 
 
 def _epilogue_fault(call: Call, device: Device) -> str | None:
-    """What cuBLAS 13.1's older kernels, which serve these calls, would get wrong."""
+    """What cuBLASLt would get wrong in this call's epilogue, if anything."""
+    if "amax" in call.results and "bias" in call.operands and device.has_fault(AMAX_OF_BIAS):
+        return f"{device} {AMAX_OF_BIAS.effect}"
     d = call.results["d"]
     matrices = call.operands["x"], call.operands["w"], d
     misaligned = any(x.shape[-1] * x.dtype.itemsize % ALIGNMENT != 0 for x in matrices)
