@@ -60,7 +60,9 @@ nanobind_add_module(_extension STABLE_ABI NOMINSIZE NB_SUPPRESS_WARNINGS
   cuda/jit/compiler.cc
   cuda/jit/disk_cache.cc
   cuda/jit/loader.cc
+  cuda/jit/tensor_map.cc
   cuda/module.cc
+  cuda/ops/grouped.cc
   cuda/ops/quantize.cc
   cuda/runtime/ffi.cc
   cuda/runtime/libraries.cc

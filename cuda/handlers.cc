@@ -1,6 +1,7 @@
 #include "handlers.h"
 
 #include "cublaslt/handler.h"
+#include "ops/grouped.h"
 #include "ops/quantize.h"
 
 namespace ltgemm {
@@ -39,6 +40,7 @@ void* Handler() {
 // was compiled for the old ones fails to load.
 std::map<std::string, void*> Handlers() {
   return {
+      {"ltgemm_kernel_grouped_v1", Handler<RunGrouped>()},
       {"ltgemm_matmul_v1", Handler<RunMatmul>()},
       {"ltgemm_quantize_v1", Handler<RunQuantize>()},
   };

@@ -18,7 +18,7 @@ Cache& cache = *new Cache;
 }  // namespace
 
 CUfunction FindKernel(const std::string& file, const std::string& name, const Macros& macros,
-                      Target target) {
+                      Target target, int shared_bytes) {
   const auto key = std::make_tuple(CurrentDevice(), file, name, macros, target);
   std::unique_lock lock(cache.mutex);
   if (auto found = cache.kernels.find(key); found != cache.kernels.end()) return found->second;
@@ -34,6 +34,11 @@ CUfunction FindKernel(const std::string& file, const std::string& name, const Ma
   CUfunction kernel;
   Check(Cuda().cuModuleLoadData(&module, cubin.data()), ("loading " + file).c_str());
   Check(Cuda().cuModuleGetFunction(&kernel, module, name.c_str()), ("finding " + name).c_str());
+  if (shared_bytes > 0) {
+    Check(Cuda().cuFuncSetAttribute(kernel, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
+                                    shared_bytes),
+          ("reserving shared memory for " + name).c_str());
+  }
   lock.lock();
   return cache.kernels.try_emplace(key, kernel).first->second;
 }

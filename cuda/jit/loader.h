@@ -14,8 +14,9 @@ enum class Target {
 };
 
 // The `extern "C"` kernel `name` of a file of `kernels/`. It stays loaded for the life of the
-// process. This may be called while a stream is being captured.
+// process. This may be called while a stream is being captured. `shared_bytes` is the dynamic
+// shared memory that its launches may ask for.
 CUfunction FindKernel(const std::string& file, const std::string& name, const Macros& macros,
-                      Target target = Target::kPlain);
+                      Target target = Target::kPlain, int shared_bytes = 0);
 
 }  // namespace ltgemm

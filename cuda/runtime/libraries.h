@@ -92,6 +92,7 @@ struct Driver : SharedLibrary {
   LTGEMM_IMPORT(cuEventCreate);
   LTGEMM_IMPORT(cuEventDestroy);
   LTGEMM_IMPORT(cuEventRecord);
+  LTGEMM_IMPORT(cuFuncSetAttribute);
   LTGEMM_IMPORT(cuGetErrorName);
   LTGEMM_IMPORT(cuGraphDestroy);
   LTGEMM_IMPORT(cuGraphExecDestroy);
@@ -109,6 +110,7 @@ struct Driver : SharedLibrary {
   LTGEMM_IMPORT(cuStreamEndCapture);
   LTGEMM_IMPORT(cuStreamIsCapturing);
   LTGEMM_IMPORT(cuStreamSynchronize);
+  LTGEMM_IMPORT(cuTensorMapEncodeTiled);
   LTGEMM_IMPORT(cuThreadExchangeStreamCaptureMode);
   // CUDA 13's header renames this one to a version that drivers before 12.8 lack.
   decltype(&::cuEventElapsedTime) cuEventElapsedTime =

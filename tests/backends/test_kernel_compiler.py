@@ -125,6 +125,33 @@ def test_the_quantiser_compiles_with_its_headers_and_not_the_working_directorys(
     assert is_cubin(cubin) and b"ltgemm_cast" in cubin and b"ltgemm_measure" in cubin
 
 
+GROUPED = {
+    "A_TYPE": "bf16",
+    "B_TYPE": "bf16",
+    "OUT_TYPE": "bf16",
+    "CLUSTER_SIZE": 2,
+    "ACTIVATION": "none",
+    **dict.fromkeys(("EIGHT_BIT", "RAGGED_K", "B_HAS_K_FIRST", "PROMOTE", "BLOCK_SCALES"), 0),
+    **dict.fromkeys(("SCALES", "BIAS", "PREACTIVATION", "GATED"), 0),
+}
+FP8 = {"A_TYPE": "e5m2", "B_TYPE": "e4m3", "EIGHT_BIT": 1}
+
+
+@pytest.mark.parametrize(
+    "variant",
+    [
+        {"RAGGED_K": 1, "B_HAS_K_FIRST": 1, "OUT_TYPE": "f32", "CLUSTER_SIZE": 1},
+        {"GATED": 1, "ACTIVATION": "silu", "A_TYPE": "f16", "B_TYPE": "f16", "OUT_TYPE": "f16"},
+        FP8 | {"SCALES": 1, "BIAS": 1, "ACTIVATION": "gelu", "PREACTIVATION": 1},
+        FP8 | {"PROMOTE": 1, "BLOCK_SCALES": 1},
+    ],
+    ids=["ragged K", "gated", "row scales", "block scales"],
+)
+def test_the_grouped_product_compiles(run, variant):
+    macros = [f"{name}={value}" for name, value in (GROUPED | variant).items()]
+    assert is_cubin(run(f"build(None, {macros}, 'sm_90a', 'grouped.cu')"))
+
+
 def test_an_unknown_source_is_named(run):
     assert run("build(None, name='absent.cu')") == "unknown kernel source 'absent.cu'"
 

@@ -1,0 +1,422 @@
+// The grouped matrix product for Hopper. `jax_ltgemm/_ragged/call.py` documents the buffers.
+//
+//   Ragged rows:  out[rows of g] = epilogue(a[rows of g] @ b[g])     forward, and input gradient
+//   Ragged K:     out[g] = a[rows of g].T @ b[rows of g]             weight gradient
+//
+// One block stays on each multiprocessor and works through tiles of 128 x 256. One of its threads
+// loads the operands with TMA into a ring of stages, 128 bytes of K at a time. Two warpgroups each
+// multiply 64 of the rows with wgmma, apply the epilogue in registers, and store with TMA.
+//
+// These macros select a variant. The flags are 0 or 1.
+//
+//   A_TYPE, B_TYPE, OUT_TYPE   bf16, f16, e4m3 or e5m2 for the operands; bf16, f16 or f32.
+//   EIGHT_BIT                  The operands are FP8.
+//   RAGGED_K                   Which of the two products above.
+//   B_HAS_K_FIRST              b is [K, N] and not [N, K]. FP8 does not allow it.
+//   CLUSTER_SIZE               With 2, a pair of blocks shares the loads of `a`.
+//   PROMOTE                    Sums each 128 of K on its own, and adds those sums in float32.
+//   BLOCK_SCALES               Scales each of those sums first.
+//   SCALES, BIAS, ACTIVATION   The epilogue is ACTIVATION(sum * row_scale * column_scale + bias).
+//   PREACTIVATION              The activation's argument is stored too.
+//   GATED                      The epilogue is ACTIVATION(a @ b_gate) * (a @ b) * out_scale.
+
+#include "kernels/activations.cuh"
+#include "kernels/grouped.h"
+#include "kernels/grouped_tiles.cuh"
+#include "kernels/hopper.cuh"
+
+using namespace hopper;
+using namespace ltgemm::grouped;
+
+#define QUOTE_EXPANDED(name) #name
+#define QUOTE(name) QUOTE_EXPANDED(name)
+#if EIGHT_BIT
+#define WGMMA_TYPES "k32.f32." QUOTE(A_TYPE) "." QUOTE(B_TYPE)
+#define WGMMA_TRANSPOSES ""
+#else
+#define WGMMA_TYPES "k16.f32." QUOTE(A_TYPE) "." QUOTE(B_TYPE)
+#define WGMMA_TRANSPOSES ", " QUOTE(RAGGED_K) ", " QUOTE(B_HAS_K_FIRST)
+#endif
+
+enum OutType { bf16, f16, f32 };
+
+constexpr int kStageK = EIGHT_BIT ? 128 : 64;  // The elements of K in a stage.
+constexpr int kMultipliesPerStage = 4;
+// With a gate, the left half of a tile's 256 sums is the gate's, and the result is half as wide.
+constexpr int kTileColumns = GATED ? 128 : 256;
+using Tiles = TileWalk<RAGGED_K, kTileColumns, CLUSTER_SIZE>;
+
+// A thread's share of its warpgroup's 64 x 256 sums. It has two rows, 8 apart, and in each of them
+// two adjacent columns out of every 8.
+constexpr int kSums = 128;
+using Sums = float[kSums];
+
+__device__ int Lane() { return threadIdx.x % 32; }
+// The row of a sum within its warp's 16 rows, and its column within the tile.
+__device__ int RowOf(int sum) { return Lane() / 4 + sum / 2 % 2 * 8; }
+__device__ int ColumnOf(int sum) { return sum / 4 * 8 + Lane() % 4 * 2 + sum % 2; }
+
+// A position in the ring of stages. The loader and each multiplying warp advance their own.
+struct Stage {
+  Address memory;      // The start of shared memory.
+  unsigned count = 0;  // How many stages came before.
+
+  __device__ int Slot() const { return count % kStages; }
+  __device__ Address A(int box) const { return memory + Slot() * kStageBytes + box * kLoadBytes; }
+  __device__ Address B(int box) const { return A(2 + box); }
+  __device__ Address Scale(int i) const {
+    return memory + kScaleOffset + (Slot() * kScalesPerStage + i) * 4;
+  }
+  __device__ Barrier Filled() const { return {memory + kBarrierOffset + 8 * Slot()}; }
+  __device__ Barrier Released() const { return {Filled().address + 8 * kStages}; }
+
+  __device__ void WaitUntilFilled() const { Filled().Wait(count / kStages % 2); }
+  // In the first lap this waits for the phase before the first, which counts as over.
+  __device__ void WaitUntilReleased() const { Released().Wait((count / kStages + 1) % 2); }
+  // Every block of the cluster writes to this stage, so a warp tells them all that it is done.
+  __device__ void Release() const {
+    if constexpr (BLOCK_SCALES) __syncwarp();  // All its threads have read their scales.
+    if (Lane() < CLUSTER_SIZE) Released().ArriveInBlock(Lane());
+  }
+};
+
+// ---- Loading.
+
+// With a ragged K: a box of the rows from `k` on, without those of the next group. See TensorMap.
+__device__ Box RowsOfGroup(const TensorMap& map, const Tile& tile, int column, int k) {
+  return {&map, column, min(tile.k_end - k, kLoadRows) - kLoadRows, k};
+}
+
+// One of the two boxes of `a`, each for one warpgroup's 64 rows of the tile.
+__device__ Box BoxOfA(const Arguments& arguments, const Tile& tile, int k, int box) {
+  const int row = tile.row + box * kLoadRows;
+  if constexpr (RAGGED_K) return RowsOfGroup(arguments.a, tile, row, k);
+  return {&arguments.a, k, row, 0};  // Rows past the group's end are multiplied, but not stored.
+}
+
+// One of the four boxes of `b`, each for 64 columns of the tile.
+__device__ Box BoxOfB(const Arguments& arguments, const Tile& tile, int k, int box) {
+  const int column = tile.column + box * kLoadRows % kTileColumns;
+  if constexpr (RAGGED_K) return RowsOfGroup(arguments.b, tile, column, k);
+  const TensorMap* map = GATED && box < 2 ? &arguments.b_gate : &arguments.b;
+  return B_HAS_K_FIRST ? Box{map, column, k, tile.group} : Box{map, k, column, tile.group};
+}
+
+__device__ void LoadTiles(const Arguments& arguments, Stage stage) {
+  Tiles tiles(arguments);
+  for (Tile tile; tiles.Next(tile);) {
+    for (int k = tile.k_begin; k < tile.k_end; k += kStageK, ++stage.count) {
+      stage.WaitUntilReleased();
+      const Barrier filled = stage.Filled();
+      filled.ArriveAndExpect(kStageBytes);
+      if constexpr (CLUSTER_SIZE == 2) {
+        const int box = Tiles::Rank();
+        LoadToBothBlocks(stage.A(box), BoxOfA(arguments, tile, k, box), filled);
+      } else {
+#pragma unroll
+        for (int box = 0; box < 2; ++box)
+          Load(stage.A(box), BoxOfA(arguments, tile, k, box), filled);
+      }
+#pragma unroll
+      for (int box = 0; box < 4; ++box) Load(stage.B(box), BoxOfB(arguments, tile, k, box), filled);
+    }
+  }
+}
+
+// A whole warp runs this beside the thread above. What lies beyond an edge of the result is never
+// stored, so it may take any scale.
+__device__ void LoadBlockScales(const Arguments& arguments, Stage stage) {
+  const int k_blocks = (arguments.k - 1) / kScaleBlock + 1;
+  const int n_blocks = (arguments.n - 1) / kScaleBlock + 1;
+  Tiles tiles(arguments);
+  for (Tile tile; tiles.Next(tile);) {
+    const int n_block = min(tile.column / kScaleBlock + Lane() % 2, n_blocks - 1);
+    const float* of_a = arguments.a_blocks;
+    const float* of_b =
+        arguments.b_blocks + ((long long)tile.group * n_blocks + n_block) * k_blocks;
+    for (int k = tile.k_begin; k < tile.k_end; k += kStageK, ++stage.count) {
+      stage.WaitUntilReleased();
+#pragma unroll
+      for (int i = 0; i < kTileRows; i += 32) {
+        CopyWord(stage.Scale(i + Lane()), of_a + min(tile.row + i + Lane(), arguments.m - 1));
+      }
+      if (Lane() < 2) CopyWord(stage.Scale(kTileRows + Lane()), of_b);
+      stage.Filled().ArriveAfterCopies();
+      of_a += arguments.m, ++of_b;
+    }
+  }
+}
+
+// ---- Multiplying.
+
+// An operand of the stage's i-th multiply. K runs either down its boxes or along their rows.
+__device__ Descriptor Operand(Address boxes, bool has_k_first, int i) {
+  const int bytes_per_multiply = (has_k_first ? kLoadBytes : kBoxRowBytes) / kMultipliesPerStage;
+  return Describe(boxes, kLoadBytes) + i * bytes_per_multiply / 16;
+}
+
+// Sums over the tile's K in the tensor cores, while keeping one stage's multiplies in flight.
+__device__ void Multiply(const Tile& tile, int warpgroup, Stage& stage, Sums& sums) {
+  Stage previous = stage;
+  for (int k = tile.k_begin; k < tile.k_end; k += kStageK, ++stage.count) {
+    stage.WaitUntilFilled();
+    BeginMultiplies();
+#pragma unroll
+    for (int i = 0; i < kMultipliesPerStage; ++i) {
+      HOPPER_MULTIPLY_256(WGMMA_TYPES, WGMMA_TRANSPOSES, sums,
+                          Operand(stage.A(warpgroup), RAGGED_K, i),
+                          Operand(stage.B(0), B_HAS_K_FIRST, i), k > tile.k_begin || i > 0);
+    }
+    EndMultiplies();
+    WaitForMultiplies<1>();
+    if (k > tile.k_begin) previous.Release();
+    previous = stage;
+  }
+  WaitForMultiplies<0>();
+  Settle(sums);
+  previous.Release();
+}
+
+// The same for FP8 with more precision. The tensor cores keep only about 14 bits of an FP8 sum, so
+// each stage is summed on its own and added in float32. The registers have room for half of a
+// stage's sums. While one warpgroup adds those, the other keeps the tensor cores busy.
+__device__ void MultiplyAndPromote(const Tile& tile, int warp, Stage& stage, Sums& sums) {
+#pragma unroll
+  for (float& sum : sums) sum = 0;
+  for (int k = tile.k_begin; k < tile.k_end; k += kStageK, ++stage.count) {
+    stage.WaitUntilFilled();
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      float part[kSums / 2], factors[2] = {1, 1};
+      BeginMultiplies();
+#pragma unroll
+      for (int i = 0; i < kMultipliesPerStage; ++i) {
+        HOPPER_MULTIPLY_128(WGMMA_TYPES, WGMMA_TRANSPOSES, part,
+                            Operand(stage.A(warp / 4), RAGGED_K, i),
+                            Operand(stage.B(2 * half), B_HAS_K_FIRST, i), i > 0);
+      }
+      EndMultiplies();
+      if constexpr (BLOCK_SCALES) {
+        const float of_b = ReadWord(stage.Scale(kTileRows + half));
+#pragma unroll
+        for (int i = 0; i < 2; ++i) {
+          factors[i] = ReadWord(stage.Scale(warp * kStoreRows + RowOf(2 * i))) * of_b;
+        }
+      }
+      WaitForMultiplies<0>();
+      Settle(part);
+      if (half == 1) stage.Release();
+#pragma unroll
+      for (int i = 0; i < kSums / 2; ++i) {
+        sums[half * kSums / 2 + i] += part[i] * factors[i / 2 % 2];
+      }
+    }
+  }
+}
+
+// A warpgroup whose rows all lie beyond the group's end can just pass the stages on. That pays only
+// with PROMOTE. Otherwise it is up to 14% faster to multiply those rows for nothing: all tiles then
+// take equally long, so the blocks stay in step and find each other's operands in L2.
+__device__ void SkipStages(const Tile& tile, Stage& stage) {
+  for (int k = tile.k_begin; k < tile.k_end; k += kStageK, ++stage.count) {
+    stage.WaitUntilFilled();
+    stage.Release();
+  }
+}
+
+// ---- The epilogue.
+
+// Rounds two values to a 16-bit OUT_TYPE, and packs them into a word.
+__device__ unsigned Pack(float low, float high) {
+  unsigned pair;
+  if constexpr (OUT_TYPE == f16) {
+    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  } else {
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  }
+  return pair;
+}
+
+// Rounds both values to OUT_TYPE, as if they had been stored and loaded again.
+__device__ void Round(float& low, float& high) {
+  if constexpr (OUT_TYPE == f16) {
+    asm("{ .reg .b16 low, high; mov.b32 {low, high}, %2;"
+        "cvt.f32.f16 %0, low; cvt.f32.f16 %1, high; }"
+        : "=f"(low), "=f"(high)
+        : "r"(Pack(low, high)));
+  } else if constexpr (OUT_TYPE == bf16) {
+    const unsigned pair = Pack(low, high);
+    low = __uint_as_float(pair << 16), high = __uint_as_float(pair & 0xffff0000);
+  }
+}
+
+constexpr int kOutBytes = OUT_TYPE == f32 ? 4 : 2, kBoxColumns = kBoxRowBytes / kOutBytes;
+
+// Copies a box's first rows to the result, 16 bytes at a time, where TMA would copy too many.
+__device__ void StoreFirstRows(char* result, int n, int row, int rows, int column, Address box) {
+  const int byte = Lane() % 8 * 16;
+  if (column + byte / kOutBytes >= n) return;
+  for (int i = Lane() / 8; i < rows; i += 4) {
+    char* to = result + ((long long)(row + i) * n + column) * kOutBytes + byte;
+    *reinterpret_cast<uint4*>(to) =
+        *static_cast<uint4*>(__cvta_shared_to_generic(Swizzled(box, i, byte)));
+  }
+}
+
+// Stores a warp's 16 rows of the tile, through two boxes of shared memory in turn.
+__device__ void StoreRows(const Result& result, int n, const Tile& tile, int warp_row,
+                          Address boxes, const Sums& sums) {
+  const int rows = tile.row_end - warp_row;
+#pragma unroll
+  for (int part = 0; part < kTileColumns / kBoxColumns; ++part) {
+    const Address box = boxes + part % 2 * kStoreBytes;
+    if (Lane() == 0) WaitForStoresToRead<1>();
+    __syncwarp();
+#pragma unroll
+    for (int i = 0; i < kBoxColumns / 2; i += 2) {
+      const Address to = Swizzled(box, RowOf(i), ColumnOf(i) * kOutBytes);
+      const float low = sums[part * kBoxColumns / 2 + i],
+                  high = sums[part * kBoxColumns / 2 + i + 1];
+      if constexpr (OUT_TYPE == f32) {
+        asm volatile("st.shared.v2.f32 [%0], {%1, %2};" ::"r"(to), "f"(low), "f"(high) : "memory");
+      } else {
+        asm volatile("st.shared.b32 [%0], %1;" ::"r"(to), "r"(Pack(low, high)) : "memory");
+      }
+    }
+    PublishToTma();
+    __syncwarp();
+    const int column = tile.column + part * kBoxColumns;
+    if (RAGGED_K || rows >= kStoreRows) {
+      if (Lane() == 0) Store({&result.map, column, warp_row, RAGGED_K ? tile.group : 0}, box);
+    } else {
+      StoreFirstRows(result.data, n, warp_row, rows, column, box);
+    }
+    if (Lane() == 0) EndStores();
+  }
+}
+
+// What the epilogue reads from global memory. It is made before the tile is multiplied, so that
+// those reads have arrived by the time they are needed.
+class Epilogue {
+ public:
+  __device__ Epilogue(const Arguments& arguments, const Tile& tile, int warp_row)
+      : arguments_(arguments),
+        first_(tile.group * (long long)arguments.n + tile.column),
+        last_pair_(arguments.n - tile.column - 2) {
+    if constexpr (SCALES || GATED) {
+      const float* factors = GATED ? arguments.out_scale : arguments.row_scale;
+#pragma unroll
+      for (int i = 0; i < 2; ++i) {
+        row_factors_[i] = __ldg(factors + min(warp_row + RowOf(2 * i), arguments.m - 1));
+      }
+    }
+    if constexpr (SCALES) Prefetch(arguments.column_scale);
+    if constexpr (BIAS) Prefetch(arguments.bias);
+  }
+
+  // Turns the sums into the activation's argument.
+  __device__ void ScaleAndAddBias(Sums& sums) const {
+#pragma unroll
+    for (int i = 0; i < kSums; i += 2) {
+      if constexpr (SCALES) {
+        const float2 scale = __ldg(Pair(arguments_.column_scale, ColumnOf(i)));
+        sums[i] = sums[i] * row_factors_[i / 2 % 2] * scale.x;
+        sums[i + 1] = sums[i + 1] * row_factors_[i / 2 % 2] * scale.y;
+      }
+      if constexpr (BIAS) {
+        const float2 bias = __ldg(Pair(arguments_.bias, ColumnOf(i)));
+        sums[i] += bias.x, sums[i + 1] += bias.y;
+      }
+    }
+  }
+
+  __device__ void Activate(Sums& sums) const {
+#pragma unroll
+    for (int i = 0; i < kTileColumns / 2; ++i) {
+      if constexpr (GATED) {
+        // Under `grad` both projections are stored, and the result must be the same here.
+        float &gate = sums[i], &up = sums[i + kSums / 2];
+        Round(gate, up);
+        sums[i] = activations::ACTIVATION(gate).value * up * row_factors_[i / 2 % 2];
+      } else {
+        sums[i] = activations::ACTIVATION(sums[i]).value;
+      }
+    }
+  }
+
+ private:
+  // Two values of an array that has one for each group and column. Columns past the edge are never
+  // stored, so they reuse the last.
+  __device__ const float2* Pair(const float* values, int column) const {
+    return reinterpret_cast<const float2*>(values + first_ + min(column, last_pair_));
+  }
+
+  __device__ void Prefetch(const float* values) const {
+    asm volatile("prefetch.global.L1 [%0];" ::"l"(Pair(values, Lane() * kTileColumns / 32)));
+  }
+
+  const Arguments& arguments_;
+  const long long first_;
+  const int last_pair_;
+  float row_factors_[2];
+};
+
+__device__ void MultiplyTiles(const Arguments& arguments, int warp, Stage stage) {
+  const int warpgroup = warp / 4;
+  const Address boxes = stage.memory + kStoreOffset + warp * 2 * kStoreBytes;
+  Sums sums;
+  Tiles tiles(arguments);
+  for (Tile tile; tiles.Next(tile);) {
+    const int warp_row = tile.row + warp * kStoreRows;
+    const auto store = [&](const Result& result, const Sums& values) {
+      StoreRows(result, arguments.n, tile, warp_row, boxes, values);
+    };
+    if (PROMOTE && tile.row + warpgroup * kLoadRows >= tile.row_end) {
+      SkipStages(tile, stage);
+      continue;
+    }
+    if (tile.k_begin == tile.k_end) {
+      const Sums zeros = {};
+      if constexpr (PREACTIVATION) store(arguments.preactivation, zeros);
+      store(arguments.out, zeros);
+      continue;
+    }
+    const Epilogue epilogue(arguments, tile, warp_row);
+    if constexpr (PROMOTE) {
+      MultiplyAndPromote(tile, warp, stage, sums);
+    } else {
+      Multiply(tile, warpgroup, stage, sums);
+    }
+    epilogue.ScaleAndAddBias(sums);
+    if constexpr (PREACTIVATION) store(arguments.preactivation, sums);
+    epilogue.Activate(sums);
+    store(arguments.out, sums);
+  }
+  if (Lane() == 0) WaitForStores();
+}
+
+extern "C" __global__ __cluster_dims__(CLUSTER_SIZE, 1, 1)
+    __launch_bounds__(kThreads,
+                      1) void ltgemm_grouped(const __grid_constant__ Arguments arguments) {
+  extern __shared__ __align__(1024) char shared[];
+  const Address memory = __cvta_generic_to_shared(shared);
+  // The shuffle tells the compiler that a warp's threads agree on this.
+  const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
+  if (threadIdx.x < kStages) {
+    const Stage stage{memory, threadIdx.x};
+    stage.Filled().Initialize(BLOCK_SCALES ? 1 + 32 : 1);
+    stage.Released().Initialize(kMultiplyingWarps * CLUSTER_SIZE);
+  }
+  SyncCluster();
+
+  if (warp >= kMultiplyingWarps) {
+    LowerRegisterLimit<40>();
+    if (warp == kMultiplyingWarps && Lane() == 0) LoadTiles(arguments, {memory});
+    if (warp == kMultiplyingWarps + 1 && BLOCK_SCALES) LoadBlockScales(arguments, {memory});
+  } else {
+    RaiseRegisterLimit<232>();
+    MultiplyTiles(arguments, warp, {memory});
+  }
+  // A block must not exit while its partner may still signal its barriers.
+  SyncCluster();
+}
