@@ -4,6 +4,8 @@ from jax_ltgemm._api.dot_general import dot_general
 from jax_ltgemm._api.gemm import gemm
 from jax_ltgemm._api.linear import linear
 from jax_ltgemm._api.mlp import gated_mlp, mlp
+from jax_ltgemm._api.moe import moe
+from jax_ltgemm._api.ragged_dot import ragged_dot
 from jax_ltgemm._backends import devices
 from jax_ltgemm._core.tuning import Tuning
 from jax_ltgemm._fp8.recipe import Recipe
@@ -25,8 +27,10 @@ __all__ = [
     "linear",
     "load_tuning",
     "mlp",
+    "moe",
     "profile",
     "quantize",
+    "ragged_dot",
     "save_tuning",
 ]
 

@@ -21,7 +21,10 @@ from jax_ltgemm._gemm.primitive import gemm_p
 from jax_ltgemm._quantize import call as quantizer_call
 from jax_ltgemm._quantize.lowering import lower as lower_quantizer
 from jax_ltgemm._quantize.primitive import quantize_p
-from tests.support import emulated_cublaslt, emulated_quantizer
+from jax_ltgemm._ragged import call as ragged_call
+from jax_ltgemm._ragged import lowering as ragged_lowering
+from jax_ltgemm._ragged.primitive import ragged_p
+from tests.support import emulated_cublaslt, emulated_grouped, emulated_quantizer
 
 if jax.__version_info__ < (0, 11):
     # XLA's older code generator compiles these tests in two thirds of the time.
@@ -64,6 +67,8 @@ def _lower_on_the_cpu(as_for_cuda):
     product = lower_for_cuda if as_for_cuda else lower_elsewhere
     mlir.register_lowering(gemm_p, product, "cpu")
     mlir.register_lowering(quantize_p, functools.partial(lower_quantizer, as_for_cuda), "cpu")
+    grouped = ragged_lowering.lower_for_cuda if as_for_cuda else ragged_lowering.lower_elsewhere
+    mlir.register_lowering(ragged_p, grouped, "cpu")
     jax.clear_caches()
 
 
@@ -75,6 +80,7 @@ def planner_on_the_cpu(launch=emulated_cublaslt.launch):
         with (
             mock.patch.object(select, "BACKENDS", (emulated_cublaslt.backend(launch),)),
             mock.patch.object(quantizer_call, "launch", emulated_quantizer.launch),
+            mock.patch.object(ragged_call, "launch", emulated_grouped.launch),
             mock.patch.object(devices, "current_device", lambda: devices.ASSUMED_H100),
         ):
             yield
@@ -88,6 +94,17 @@ def way(request):
     rules = planner_on_the_cpu if request.param == "emulated" else contextlib.nullcontext
     with jax.default_device(device), rules():
         yield request.param
+
+
+@pytest.fixture(params=["plain", "emulated"])
+def on_host_devices(request):
+    """The two ways that can use a mesh of CPU devices."""
+    with jax.default_device(jax.devices("cpu")[0]):
+        if request.param == "plain":
+            yield
+        else:
+            with planner_on_the_cpu(emulated_cublaslt.launch_traced):
+                yield
 
 
 @pytest.fixture

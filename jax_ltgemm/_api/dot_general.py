@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.sharding import NamedSharding, PartitionSpec
 from jax.typing import ArrayLike, DTypeLike
@@ -57,32 +58,43 @@ def dot_general(
         raise TypeError("dot_general takes arrays. Pass a Quantized weight to linear.")
     dimensions = _as_tuples(dimension_numbers)
     lhs, rhs = (x if isinstance(x, jax.Array) else jnp.asarray(x) for x in (lhs, rhs))
-    result = _lax_result(lhs, rhs, dimensions, preferred_element_type)
-    dtype = result.dtype
+    result = lax_result(lhs, rhs, dimensions, preferred_element_type)
+    if converted := as_gemm_operands(lhs, rhs, result.dtype, options):
+        lhs, rhs, options = converted
+        out = contract(lhs, rhs, dimensions, None, options).astype(result.dtype)
+        return as_weakly_typed(out) if result.weak_type else out
+    refuse_to_insist(options, lhs, rhs, result.dtype)
+    return plain_dot(lhs, rhs, dimensions, precision, preferred_element_type, out_sharding)
 
+
+def as_gemm_operands(
+    lhs: jax.Array, rhs: jax.Array, dtype: np.dtype, options: Options
+) -> tuple[jax.Array, jax.Array, Options] | None:
+    """What gives lax's product after a cast to `dtype`, or `None` if `gemm` lacks these types."""
     # We treat bool and 4-bit integers as int8, or lax could give them to XLA's faulty int8 kernel.
     int8 = all(_fits_int8(x.dtype) for x in (lhs, rhs)) and dtype not in ("int64", "uint64")
     if int8:
         lhs, rhs = lhs.astype(I8), rhs.astype(I8)
     known = lhs.dtype in OPERAND_TYPES and rhs.dtype in OPERAND_TYPES
     drops_imaginary = dtype not in COMPLEX and (lhs.dtype in COMPLEX or rhs.dtype in COMPLEX)
-    supported = int8 or (known and not drops_imaginary and dtype in OPERAND_TYPES)
-    if supported or options.recipe:
-        # lax's 8-bit results overflow where gemm's would saturate, so that cast comes afterwards.
-        casts_later = dtype not in OPERAND_TYPES or dtype in EIGHT_BIT
-        out_dtype = (I32 if int8 else F32) if casts_later else dtype
-        # Unlike `jnp.matmul`, lax does not round a weakly typed operand to the other's type.
-        lhs, rhs = (lax.convert_element_type(x, x.dtype) for x in (lhs, rhs))
-        options = dataclasses.replace(options, out_dtype=out_dtype)
-        out = contract(lhs, rhs, dimensions, None, options).astype(dtype)
-        return as_weakly_typed(out) if result.weak_type else out
-    if implementation not in (None, "xla"):
+    if not (int8 or options.recipe or (known and not drops_imaginary and dtype in OPERAND_TYPES)):
+        return None
+    # lax's 8-bit results overflow where gemm's would saturate, so that cast comes afterwards.
+    if dtype not in OPERAND_TYPES or dtype in EIGHT_BIT:
+        dtype = I32 if int8 else F32
+    # Unlike `jnp.matmul`, lax does not round a weakly typed operand to the other's type.
+    lhs, rhs = (lax.convert_element_type(x, x.dtype) for x in (lhs, rhs))
+    return lhs, rhs, dataclasses.replace(options, out_dtype=dtype)
+
+
+def refuse_to_insist(options: Options, lhs: jax.Array, rhs: jax.Array, dtype: np.dtype) -> None:
+    """For types that `gemm` lacks, raises unless `implementation` allows plain JAX."""
+    if options.implementation not in (None, "xla"):
         raise TypeError(
-            f'implementation="{implementation}" cannot be met: cuBLASLt has no kernel for '
+            f'implementation="{options.implementation}" cannot be met: cuBLASLt has no kernel for '
             f"{lhs.dtype} x {rhs.dtype} = {dtype}. Pass implementation=None to run this product "
             "in plain JAX."
         )
-    return plain_dot(lhs, rhs, dimensions, precision, preferred_element_type, out_sharding)
 
 
 def plain_dot(
@@ -96,7 +108,7 @@ def plain_dot(
     """`lax.dot_general`, except that an integer product never has an operand of 8 bits or fewer."""
     for operand in (lhs, rhs):
         check_lengths(operand.shape)
-    dtype = _lax_result(lhs, rhs, dimensions, preferred_element_type).dtype
+    dtype = lax_result(lhs, rhs, dimensions, preferred_element_type).dtype
     integers = not any(jnp.issubdtype(x, jnp.inexact) for x in (lhs.dtype, rhs.dtype, dtype))
     if integers and min(lhs.dtype.itemsize, rhs.dtype.itemsize) == 1:
         # The barrier keeps XLA from fusing the conversions into its int8 kernel.
@@ -114,7 +126,7 @@ def contract(
 ) -> jax.Array:
     """`linear` over `lax.dot_general`'s dimension numbers. `bias` broadcasts to the result."""
     a, b = as_array("lhs", lhs), as_array("rhs", rhs)
-    _lax_result(a, b, dimensions, None)
+    lax_result(a, b, dimensions, None)
     if options.recipe:
         check_quantizable("lhs", a)
         check_quantizable("rhs", b)
@@ -151,7 +163,7 @@ def _fits_int8(dtype: Any) -> bool:
 _lax_dot = jax.jit(lax.dot_general, static_argnums=(2, 3, 4))
 
 
-def _lax_result(lhs: jax.Array, rhs: jax.Array, dimensions: Any, dtype: Any) -> Any:
+def lax_result(lhs: jax.Array, rhs: jax.Array, dimensions: Any, dtype: Any) -> Any:
     """The shape and type that `lax.dot_general` gives. It raises if the arguments are bad."""
     specs = (
         jax.ShapeDtypeStruct(x.shape, x.dtype, weak_type=jax.typeof(x).weak_type)

@@ -14,11 +14,13 @@ from jax_ltgemm._api.product import Product
 from jax_ltgemm._backends import record, select
 from jax_ltgemm._core.activations import Elementwise
 from jax_ltgemm._core.dtypes import as_weakly_typed, saturating_cast
-from jax_ltgemm._core.problem import Operands, Problem
+from jax_ltgemm._core.problem import Evaluate, Operands, Problem
 from jax_ltgemm._core.reference import amax, expose_to_checkify
 from jax_ltgemm._fp8.layer import apply_recipe
 from jax_ltgemm._fp8.recipe import Recipe
 from jax_ltgemm._gemm.primitive import bind
+from jax_ltgemm._ragged import fp8 as ragged_fp8
+from jax_ltgemm._ragged import primitive as ragged
 from jax_ltgemm._sharding import meshes
 
 _SCOPE = "ltgemm"
@@ -43,13 +45,14 @@ def run(product: Product) -> Sequence[jax.Array]:
 def _bind(
     problem: Problem, recipe: Recipe | None, out_sharding: Any, operands: Operands
 ) -> Sequence[jax.Array]:
-    types = meshes.types_of(operands)
+    types, is_grouped = meshes.types_of(operands), "bounds" in operands
     has_sharding = out_sharding is not None or meshes.explicit_mesh(types)
     out_types = [meshes.result_type(problem, operands, out_sharding)] if has_sharding else []
     if any(map(meshes.is_partial_sum, types + out_types)):
         reason = "a sharding has reduced or unreduced axes"
-        if recipe:
-            raise ValueError(f"The recipe cannot be met: {reason}. Reshard to a plain spec first.")
+        if recipe or is_grouped:
+            what = "The recipe cannot be met" if recipe else "A grouped product cannot run"
+            raise ValueError(f"{what}: {reason}. Reshard to a plain spec first.")
         reason += ", so it and its gradients are plain dots"
         return select.run_in_xla(
             record.attach, problem, operands, reason, out_sharding=out_sharding
@@ -59,10 +62,13 @@ def _bind(
     if mesh:
         partition = meshes.partition_of(problem.out_axes, *out_types)
         problem = meshes.with_out_partition(problem, partition)
-    with jax.sharding.use_abstract_mesh(mesh) if mesh else contextlib.nullcontext():
-        out, *others = (
-            apply_recipe(recipe, problem, operands) if recipe else bind(problem, operands)
+    multiply: Evaluate = ragged.bind if is_grouped else bind
+    if recipe:
+        multiply = functools.partial(
+            ragged_fp8.apply_recipe if is_grouped else apply_recipe, recipe
         )
+    with jax.sharding.use_abstract_mesh(mesh) if mesh else contextlib.nullcontext():
+        out, *others = multiply(problem, operands)
         return [expose_to_checkify(out), *others]
 
 

@@ -52,8 +52,12 @@ class Device:
         return all(model.capability >= (8, 9) for model in self.models)
 
     @property
+    def is_hopper(self) -> bool:
+        return all(model.capability == (9, 0) for model in self.models)
+
+    @property
     def has_row_and_block_scales(self) -> bool:
-        return self.cublas >= (12, 9, 1) and all(m.capability == (9, 0) for m in self.models)
+        return self.cublas >= (12, 9, 1) and self.is_hopper
 
     def has_fault(self, fault: Fault) -> bool:
         return any(fault.affects(model.capability, self.cublas) for model in self.models)

@@ -49,11 +49,11 @@ def as_operand(name: str, value: Any) -> jax.Array:
     return operand
 
 
-def check_quantizable(name: str, array: jax.Array) -> None:
+def check_quantizable(name: str, array: jax.Array, purpose: str = "to be quantised") -> None:
     allowed = (F64, F32, *SIXTEEN_BIT)
     if array.dtype not in allowed:
         raise TypeError(
-            f"{name} has type {array.dtype}, but to be quantised it must be one of "
+            f"{name} has type {array.dtype}, but {purpose} it must be one of "
             f"{list_types(allowed)}. Convert it with astype."
         )
 

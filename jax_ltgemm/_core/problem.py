@@ -30,6 +30,9 @@ OPERAND_NAMES = {
     # for the first product of `gated_mlp`, its two projections.
     *("saved_a", "saved_b", "saved_b_gate", "out_gate", "out_up"),
     *("saved_a_scale", "saved_b_scale", "saved_b_gate_scale"),
+    # In a grouped product: the row at which each group starts. With `b_gate`, its result is
+    # `(a @ b) * f(a @ b_gate) * out_scale`, where `out_scale` has a value for each row.
+    "bounds",
 }
 
 # The operands that multiply the product of `a` and `b`.

@@ -66,9 +66,16 @@ _in_place_of.defjvp(refuse_derivative)
 def forward(
     recipe: Recipe, problem: Problem, a: Copies, b: Copies, bias: Labelled | None = None
 ) -> Sequence[jax.Array]:
+    return multiply(
+        forward_problem(recipe, problem), a["k"], b["k"], {"bias": bias} if bias else {}
+    )
+
+
+def forward_problem(recipe: Recipe, problem: Problem) -> Problem:
+    """Turns fast accumulation on if the recipe wants it and the caller's precision allows it."""
     if recipe.fast_forward and problem.precision is lax.Precision.DEFAULT:
-        problem = dataclasses.replace(problem, precision=Preset.ANY_F8_ANY_F8_F32_FAST_ACCUM)
-    return multiply(problem, a["k"], b["k"], {"bias": bias} if bias else {})
+        return dataclasses.replace(problem, precision=Preset.ANY_F8_ANY_F8_F32_FAST_ACCUM)
+    return problem
 
 
 def product_tangent(

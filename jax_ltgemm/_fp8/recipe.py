@@ -93,13 +93,17 @@ def quantize_weight(w: jax.Array, recipe: Recipe) -> Quantized:
     return quantize_tiles(w, Copy(E4M3, (inner, outer), transposed=True))
 
 
-def check_weight(name: str, weight: jax.Array | Quantized, recipe: Recipe) -> None:
+def check_weight(
+    name: str, weight: jax.Array | Quantized, recipe: Recipe, role: Role = "weight"
+) -> None:
     """Raises unless the recipe can quantise the weight, or it has the recipe's type and scales."""
     if not isinstance(weight, Quantized):
         return check_quantizable(name, weight)
-    sizes = zip(weight.shape[:-3:-1], block_of(recipe, "weight"), strict=True)
+    # A weight is [K, N] and an activation is [M, K].
+    tiles = block_of(recipe, role)[:: -1 if role == "weight" else 1]
+    sizes = zip(weight.shape[-2:], tiles, strict=True)
     wanted = tuple(1 if tile == -1 else ceil_div(size, tile) for size, tile in sizes)
-    wanted = wanted if weight.transposed else wanted[::-1]
+    wanted = wanted[::-1] if weight.transposed else wanted
     given = (1, 1) if weight.scale.size == 1 else weight.scale.shape[-2:]
     if weight.data.dtype != E4M3 or given != wanted:
         raise ValueError(

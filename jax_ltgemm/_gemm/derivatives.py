@@ -46,26 +46,27 @@ NOT_LINEAR = (
 
 
 def jvp(
-    bind: Evaluate,
+    rule: Callable[[Problem, Operands, Operands], tuple[Arrays, Sequence[Any]]],
     primals: Arrays,
     tangents: Sequence[Any],
     *,
     problem: Problem,
     structure: Structure,
 ) -> tuple[Arrays, list[Any]]:
+    """Adapts a function that works with named operands to JAX's form of a JVP rule."""
     operands = structure.unflatten(primals)
     nonzero = {
         name: tangent
         for name, tangent in structure.unflatten(tangents).items()
         if _is_inexact(operands[name].array.dtype) and not isinstance(tangent.array, ad.Zero)
     }
-    results, found = _jvp(bind, problem, operands, nonzero)
+    results, found = rule(problem, operands, nonzero)
     pairs = zip(results, found, strict=True)
     return results, [ad.Zero(jax.typeof(r).to_tangent_aval()) if t is None else t for r, t in pairs]
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1), inline=True)
-def _jvp(
+def tangents_of(
     bind: Evaluate, problem: Problem, operands: Operands, tangents: Operands
 ) -> tuple[Arrays, list[Any]]:
     """`tangents` holds those that are not zero. A result's tangent that is zero is `None`."""
@@ -147,10 +148,10 @@ def gradients(
         raise TypeError(NOT_LINEAR)
     others, z = dict(operands), operands.get("a_preactivation")
     if z and "a" in avals and set(z.labels) <= set(operands["a"].labels):
-        del others["a_preactivation"]  # `_gradient` turns it into `out_preactivation`.
+        del others["a_preactivation"]  # `bare_gradient` turns it into `out_preactivation`.
     if len(avals) == 1 and _is_bare(problem, others):
         ((name, aval),) = wanted
-        return {name: _gradient(bind, problem, operands, name, aval, cotangent)}
+        return {name: bare_gradient(bind, problem, operands, name, aval, cotangent)}
 
     def unfused(arrays: dict[str, jax.Array]) -> jax.Array:
         given = {name: operands[name].with_array(array) for name, array in arrays.items()}
@@ -159,7 +160,7 @@ def gradients(
     return jax.linear_transpose(unfused, avals)(cotangent)[0]
 
 
-def _gradient(
+def bare_gradient(
     bind: Evaluate, problem: Problem, operands: Operands, name: str, aval: Any, cotangent: jax.Array
 ) -> jax.Array:
     """The gradient of `a` or `b` in a bare product: the cotangent times the other operand."""

@@ -33,18 +33,22 @@ def lower_for_cuda(ctx: mlir.LoweringRuleContext, *args: Any, **params: Any) -> 
 
     if on_automatic_mesh and not obstacle:
         ctx = automatic.with_mesh(ctx)
-    return _lower(multiply, ctx, args, **params)
+    return lower_product(multiply, ShardedProduct, ctx, args, **params)
 
 
 def lower_elsewhere(ctx: mlir.LoweringRuleContext, *args: Any, **params: Any) -> Sequence[Any]:
+    multiply = functools.partial(select.run_in_xla, record.reporter.get(), reason=why_not_on(ctx))
+    return lower_product(multiply, ShardedProduct, ctx, args, **params)
+
+
+def why_not_on(ctx: mlir.LoweringRuleContext) -> str:
     platforms = " and ".join(ctx.platforms or ctx.module_context.platforms)
-    reason = f"cuBLASLt needs an NVIDIA GPU, and the platform is {platforms}"
-    multiply = functools.partial(select.run_in_xla, record.reporter.get(), reason=reason)
-    return _lower(multiply, ctx, args, **params)
+    return f"cuBLASLt needs an NVIDIA GPU, and the platform is {platforms}"
 
 
-def _lower(
+def lower_product(
     multiply: Evaluate,
+    operation: type[ShardedProduct],
     ctx: mlir.LoweringRuleContext,
     args: Sequence[Any],
     problem: Problem,
@@ -58,7 +62,7 @@ def _lower(
     def function(*arrays: jax.Array) -> Sequence[jax.Array]:
         with x64_context(problem.precision):
             if meshes.explicit_mesh(ctx.avals_in):
-                product = ShardedProduct(multiply, problem, structure)
+                product = operation(multiply, problem, structure)
                 return explicit.partitioned(product, of_arrays, arrays, ctx.avals_out)
             return of_arrays(*arrays)
 

@@ -146,7 +146,9 @@ def _policy_saves(policy: Any, eqn: JaxprEqn) -> bool:
 gemm_p.def_impl(functools.partial(xla.apply_primitive, gemm_p))
 gemm_p.def_abstract_eval(result_types)
 batching.primitive_batchers[gemm_p] = functools.partial(batch, bind)
-ad.primitive_jvps[gemm_p] = functools.partial(derivatives.jvp, bind)
+ad.primitive_jvps[gemm_p] = functools.partial(
+    derivatives.jvp, functools.partial(derivatives.tangents_of, bind)
+)
 ad.primitive_transposes[gemm_p] = functools.partial(
     derivatives.transpose, functools.partial(derivatives.gradients, bind)
 )

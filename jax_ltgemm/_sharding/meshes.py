@@ -45,7 +45,8 @@ def is_partial_sum(array_type: Any) -> bool:
 
 def result_type(problem: Problem, operands: Operands, out_sharding: Any) -> Any:
     """Asks JAX's own rules for the result's sharding. They also raise where `jnp.dot` would."""
-    sizes, terms = sizes_of(operands), subset(operands, "a", "b", "c", "bias")
+    addends = () if "bounds" in operands else ("c", "bias")  # A grouped bias is gathered by row.
+    sizes, terms = sizes_of(operands), subset(operands, "a", "b", *addends)
 
     def stand_in(terms: Operands) -> jax.Array:
         a, b = terms["a"], terms["b"]

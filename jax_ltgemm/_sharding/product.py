@@ -94,7 +94,7 @@ class ShardedProduct:
     def on_shards(self, partition: Partition, *arrays: jax.Array) -> Sequence[jax.Array]:
         problem, operands = self.problem, self.structure.unflatten(arrays)
         sizes = sizes_of(operands)
-        operands = {name: _local_scales(x, partition, sizes) for name, x in operands.items()}
+        operands = {name: local_scales(x, partition, sizes) for name, x in operands.items()}
 
         if summed := mesh_axes_of(contracted(operands, problem.out_axes), partition):
             results = _sum_over_devices(self.multiply, problem, operands, summed)
@@ -107,7 +107,7 @@ class ShardedProduct:
         return results
 
 
-def _local_scales(scale: Labelled, partition: Partition, sizes: Sizes) -> Labelled:
+def local_scales(scale: Labelled, partition: Partition, sizes: Sizes) -> Labelled:
     """Handles a shard boundary inside a block, where a device is given the scales of all blocks.
 
     It looks up the scale of each element in its own shard.

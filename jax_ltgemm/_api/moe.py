@@ -1,0 +1,162 @@
+"""`moe`: a layer of gated experts, from the router's choices to the weighted sum."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.typing import ArrayLike
+
+from jax_ltgemm._api.custom_activation import apply_function, is_stateless
+from jax_ltgemm._api.options import Options, check_options
+from jax_ltgemm._api.ragged_dot import Operand, as_integers, ragged_product, run_ragged
+from jax_ltgemm._core.activations import Activation, ActivationLike
+from jax_ltgemm._core.axes import Labelled
+from jax_ltgemm._core.checks import as_array, as_operand, check_quantizable
+from jax_ltgemm._core.dtypes import COMPLEX, at_least_f32
+from jax_ltgemm._core.problem import Implementation
+from jax_ltgemm._fp8.recipe import RecipeLike, check_weight
+from jax_ltgemm._quantize.quantized import Quantized, as_frozen
+from jax_ltgemm._ragged import groups, reference
+from jax_ltgemm._ragged.permute import permute
+from jax_ltgemm._sharding import meshes
+
+
+def moe(
+    x: ArrayLike,
+    experts: ArrayLike,
+    weights: ArrayLike,
+    w_gate: ArrayLike | Quantized,
+    w_up: ArrayLike | Quantized,
+    w_down: ArrayLike | Quantized,
+    *,
+    activation: ActivationLike = "silu",
+    recipe: RecipeLike = None,
+    implementation: Implementation | None = None,
+) -> jax.Array:
+    """A mixture of gated experts, with the routing left to the caller. For each token it gives::
+
+        sum over j of  weights[j] * gated_mlp(x, w_gate[e], w_up[e], w_down[e]),  e = experts[j]
+
+    No token is dropped, and the same inputs give the same bits. Gradients flow to `x`, `weights`
+    and the three matrices. The backward pass saves only the two projections and the routing.
+
+    Args:
+        x: `[..., D]`, of a floating type. The result has its shape and type.
+        experts: Integers `[..., k]`. An expert may be named twice. An index outside `[0, E)` adds
+            nothing, so padding tokens can use -1.
+        weights: `[..., k]`, the router's weight for each of those experts.
+        w_gate, w_up: `[E, D, H]`. Each of the three matrices may be a stacked `Quantized`.
+        w_down: `[E, H, D]`.
+
+    The other arguments and the errors are those of `ragged_dot`.
+    """
+    options = check_options(activation, recipe, implementation=implementation)
+    x, weights = as_array("x", x), as_array("weights", weights)
+    experts = as_integers("experts", experts)
+    check_quantizable("x", x, "for moe")
+    if weights.dtype in COMPLEX:
+        raise TypeError(f"weights has type {weights.dtype}. Pass real numbers.")
+    if (
+        not x.ndim
+        or experts.shape != weights.shape
+        or experts.shape[:-1] != x.shape[:-1]
+        or not experts.ndim
+    ):
+        raise ValueError(
+            f"x has shape {x.shape}, experts {experts.shape} and weights {weights.shape}, but they "
+            "need shapes (..., D), (..., k) and (..., k)."
+        )
+    named = {"w_gate": w_gate, "w_up": w_up, "w_down": w_down}
+    gate, up, down = (_check_matrices(name, w, options) for name, w in named.items())
+    shapes = gate.shape, up.shape, down.shape
+    count, width, hidden = gate.shape[0], x.shape[-1], gate.shape[2]
+    if shapes != ((count, width, hidden), (count, width, hidden), (count, hidden, width)):
+        raise ValueError(
+            f"w_gate, w_up and w_down have shapes {shapes}, but for x of shape {x.shape} they need "
+            f"shapes (E, {width}, H), (E, {width}, H) and (E, H, {width})."
+        )
+
+    arrays = x, experts, weights, gate, up, down
+    layer = functools.partial(_moe, options)
+    mesh = meshes.explicit_mesh(map(jax.typeof, jax.tree.leaves(arrays)))
+    if mesh is None:
+        return layer(*arrays)
+    # Sorting tokens has no sharding in JAX's types, so XLA chooses the shardings within.
+    with jax.sharding.use_abstract_mesh(mesh):
+        automatic = jax.sharding.auto_axes(layer, axes=mesh.explicit_axes)
+        return automatic(*arrays, out_sharding=jax.typeof(x).sharding.spec)
+
+
+def _check_matrices(name: str, w: ArrayLike | Quantized, options: Options) -> Operand:
+    w = as_frozen(name, w) if isinstance(w, Quantized) else as_operand(name, w)
+    if len(w.shape) != 3:
+        raise ValueError(
+            f"{name} has shape {w.shape}, but needs three axes, the first for experts."
+        )
+    if not isinstance(w, Quantized):
+        check_quantizable(name, w, "for moe")
+    if options.recipe:
+        check_weight(name, w, options.recipe)
+    return w
+
+
+def _moe(
+    options: Options, x: jax.Array, experts: jax.Array, weights: jax.Array, *matrices: Operand
+) -> jax.Array:
+    count = matrices[0].shape[0]
+    expert = groups.clip_to_int32(experts.ravel(), -1, count)
+    sorting = groups.sort_by_group(jnp.where(expert < 0, count, expert), count)
+    # The sorted tokens and the hidden array are large and cheap, so the backward pass remakes them.
+    policy = jax.checkpoint_policies.save_only_these_names(reference.PROJECTION)
+    apply: Callable[..., jax.Array] = functools.partial(_apply_experts, options)
+    if is_stateless(options.activation):
+        apply = jax.checkpoint(apply, policy=policy)
+    return apply(sorting, x, weights, *matrices)
+
+
+def _apply_experts(
+    options: Options,
+    sorting: groups.Sorting,
+    x: jax.Array,
+    weights: jax.Array,
+    w_gate: Operand,
+    w_up: Operand,
+    w_down: Operand,
+) -> jax.Array:
+    """Gives each token a row for each of its experts, and sorts those rows by expert."""
+    order, inverse, bounds = sorting
+    pairs_shape, dtype = (*weights.shape, x.shape[-1]), at_least_f32(x.dtype)
+    # Going through float32 changes no value here, but makes the transpose sum in float32.
+    pairs = jnp.broadcast_to(x.astype(dtype)[..., None, :], pairs_shape).astype(x.dtype)
+    rows = permute(lax.collapse(pairs, 0, -1), order, inverse)
+    row_weights = permute(weights.reshape(weights.size, 1).astype(dtype), order, inverse)
+
+    # The router's weight is applied before the last product and not after it. Its gradient then
+    # needs the hidden array, and not the experts' outputs, which would have to be saved.
+    hidden = _weighted_gate(options, rows, row_weights, bounds, w_gate, w_up)
+    out = run_ragged(ragged_product(hidden, w_down, bounds, options.without_activation()))
+    return permute(out, inverse, order).reshape(pairs_shape).sum(-2, dtype=dtype).astype(x.dtype)
+
+
+def _weighted_gate(
+    options: Options,
+    rows: jax.Array,
+    row_weights: jax.Array,
+    bounds: jax.Array,
+    w_gate: Operand,
+    w_up: Operand,
+) -> jax.Array:
+    activation, plain = options.activation, options.without_activation()
+    gate, up = (ragged_product(rows, w, bounds, plain) for w in (w_gate, w_up))
+    alike = (
+        isinstance(w_gate, jax.Array) and isinstance(w_up, jax.Array) and w_gate.dtype == w_up.dtype
+    )
+    if alike and isinstance(activation, Activation | None) and not options.recipe:
+        more = {"b_gate": gate.operands["b"], "out_scale": Labelled(row_weights, "m_")}
+        both = dataclasses.replace(up, operands={**up.operands, **more})
+        return run_ragged(both.with_problem(hidden_activation=activation))
+    function = activation and functools.partial(apply_function, activation)
+    return reference.scaled_gate(function, run_ragged(up), run_ragged(gate), row_weights)

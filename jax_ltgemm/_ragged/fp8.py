@@ -1,0 +1,65 @@
+"""A grouped product under a recipe.
+
+The forward product and the input's gradient run in FP8. The weights' gradient stays in the input's
+type: in FP8, both its operands would need transposing, with blocks that restart at each group.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+
+import jax
+
+from jax_ltgemm._core.problem import Operands, Problem, subset
+from jax_ltgemm._fp8 import passes
+from jax_ltgemm._fp8.products import Copies, quantize_for_products
+from jax_ltgemm._fp8.recipe import Recipe
+from jax_ltgemm._quantize.scaled import Scaled
+from jax_ltgemm._ragged import derivatives
+from jax_ltgemm._ragged.primitive import bind
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
+def apply_recipe(recipe: Recipe, problem: Problem, operands: Operands) -> Sequence[jax.Array]:
+    """Operands that come with a scale are already quantised, and are frozen."""
+    return _forward(recipe, operands, _weights(recipe, problem, operands, "k")["k"], problem)
+
+
+@functools.partial(apply_recipe.defjvp, symbolic_zeros=True)
+def _apply_recipe_jvp(
+    recipe: Recipe, problem: Problem, primals: Sequence[Operands], tangents: Sequence[Operands]
+) -> tuple[Sequence[jax.Array], list[jax.Array]]:
+    (operands,), nonzero = primals, passes.nonzero(tangents[0])
+    weights = _weights(recipe, problem, operands, "kn" if "a" in nonzero else "k")
+    affine = dataclasses.replace(problem, activation=None)
+    terms: list[jax.Array] = []
+    if "a" in nonzero:
+        # A frozen weight's scales suit only the forward product, so its transpose is not in FP8.
+        factors = {"a": nonzero["a"], **weights["n"].as_operands("b"), "bounds": operands["bounds"]}
+        terms += bind(affine, factors, None if "b_scale" in operands else recipe)
+    if "b" in nonzero:
+        terms += bind(affine, {**subset(operands, "a", "bounds"), "b": nonzero["b"]})
+    forward = functools.partial(_forward, recipe, operands, weights["k"])
+    return derivatives.epilogue_jvp(bind, forward, problem, operands, nonzero, terms)
+
+
+def _weights(recipe: Recipe, problem: Problem, operands: Operands, contracted: str) -> Copies:
+    if "b_scale" in operands:
+        return dict.fromkeys(contracted, Scaled.from_operands(operands, "b"))
+    return quantize_for_products([operands["b"]], contracted, recipe, "weight", problem, padded=())[
+        0
+    ]
+
+
+def _forward(
+    recipe: Recipe, operands: Operands, b: Scaled, problem: Problem
+) -> Sequence[jax.Array]:
+    a = Scaled.from_operands(operands, "a")
+    if a.scale is None:
+        a = derivatives.quantize_rows(
+            recipe, "activation", problem, a.data, operands["bounds"].array
+        )
+    dtypes = a.data.array.dtype, b.data.array.dtype
+    problem = dataclasses.replace(passes.forward_problem(recipe, problem), dtypes=dtypes)
+    factors = {**a.as_operands("a"), **b.as_operands("b")}
+    return list(bind(problem, {**factors, **subset(operands, "bias", "bounds")}))

@@ -1,0 +1,74 @@
+"""Which rows belong to which group. All of it is computed on the device.
+
+`bounds` is an int32 array with one entry more than there are groups. It never decreases and lies
+within [0, M]. Group `e` has the rows from `bounds[e]` up to `bounds[e + 1]`.
+"""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jax_ltgemm._core.axes import Size
+from jax_ltgemm._core.dtypes import I32
+from jax_ltgemm._sharding import meshes
+
+
+def bounds_of(sizes: jax.Array, rows: Size, offset: jax.Array | None, groups: Size) -> jax.Array:
+    """The bounds of `groups` groups, which are those of `sizes` from the index `offset` on."""
+    ends = jnp.cumsum(clip_to_int32(sizes, 0, rows).astype(jnp.uint32))
+    ends = jnp.minimum(ends, jnp.uint32(rows)).astype(I32)
+    most = rows * sizes.size
+    if not isinstance(most, int) or most >= 2**32:
+        ends = lax.cummax(ends)  # The sum may wrap around, but only after it has reached `rows`.
+    bounds = jnp.pad(ends, (1, 0))
+    if offset is None:
+        return bounds
+    indices = clip_to_int32(offset, -groups, sizes.size) + jnp.arange(groups + 1, dtype=I32)
+    return bounds[jnp.clip(indices, 0, sizes.size)]
+
+
+def clip_to_int32(x: jax.Array, low: Size, high: Size) -> jax.Array:
+    """Clips integers of any type to a range that int32 holds. `low` is at most 0."""
+    x = x if x.dtype.itemsize >= 4 else x.astype(I32)
+    if jnp.issubdtype(x.dtype, jnp.signedinteger):
+        x = jnp.maximum(x, jnp.asarray(low, x.dtype))
+    return jnp.minimum(x, jnp.asarray(high, x.dtype)).astype(I32)
+
+
+def zero_outside_groups(x: jax.Array, bounds: jax.Array) -> jax.Array:
+    """Replaces the rows of a matrix that are in no group by zeros."""
+    row = jnp.arange(x.shape[0], dtype=I32)[:, None]
+    return jnp.where((bounds[0] <= row) & (row < bounds[-1]), x, jnp.zeros((), x.dtype))
+
+
+def group_of_each_row(bounds: jax.Array, rows: Size) -> jax.Array:
+    """A row in no group gets the number of groups."""
+    group = search(bounds, jnp.arange(rows, dtype=I32), "right") - 1
+    return jnp.where(group < 0, bounds.size - 1, group)
+
+
+def search(ascending: jax.Array, values: jax.Array, side: str) -> jax.Array:
+    """`jnp.searchsorted`, unrolled because a loop would take a kernel launch for each step."""
+    method = "scan_unrolled" if isinstance(ascending.size, int) else "sort"
+    ascending, values = meshes.vary_alike([ascending, values])
+    return jnp.searchsorted(ascending, values, side, method=method).astype(I32)
+
+
+class Sorting(NamedTuple):
+    """Rows sorted by group. Place `i` holds row `order[i]`, and row `r` is at `inverse[r]`."""
+
+    order: jax.Array
+    inverse: jax.Array
+    bounds: jax.Array
+
+
+def sort_by_group(group: jax.Array, groups: Size) -> Sorting:
+    """Sorts stably. Rows whose `group` is `groups` come last, and are in no group."""
+    # `jnp.argsort` is not used: in JAX 0.10 it gives a wrong type under `shard_map`, which makes
+    # gradients silently wrong.
+    group, rows = meshes.vary_alike([group, jnp.arange(group.size, dtype=I32)])
+    ascending, order = lax.sort((group, rows), num_keys=1)
+    _, inverse = lax.sort((order, rows), num_keys=1)
+    return Sorting(order, inverse, search(ascending, jnp.arange(groups + 1, dtype=I32), "left"))

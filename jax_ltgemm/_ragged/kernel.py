@@ -1,0 +1,141 @@
+"""Our grouped kernel for Hopper: which products it takes, and how their operands become buffers."""
+
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+
+from jax_ltgemm._backends.devices import Device
+from jax_ltgemm._backends.record import Record
+from jax_ltgemm._core import reference
+from jax_ltgemm._core.axes import BLOCK, Labelled, Size, ceil_div, round_up
+from jax_ltgemm._core.dtypes import F32, FP8, SIXTEEN_BIT
+from jax_ltgemm._core.problem import Operands, Problem, block_size, contracted, sizes_of
+from jax_ltgemm._quantize.scaled import Scaled
+from jax_ltgemm._ragged import call
+from jax_ltgemm._ragged.reference import group_count, has_ragged_k
+
+_MAX_LENGTH = 2**30
+_ROW_BYTES = 16  # TMA needs every row to be a multiple of this long.
+_TILE_COLUMNS = 256
+# A pair of blocks shares its loads of `a`. With an odd number of tiles side by side one block
+# idles, which costs more than the sharing saves unless there are at least this many.
+_MANY_TILES = 15
+
+
+def obstacle(problem: Problem, operands: Operands, device: Device) -> str | None:
+    """Why the kernel cannot run this product, if it cannot."""
+    arithmetic = problem.arithmetic
+    if problem.implementation not in (None, "cuda"):
+        return f'implementation="{problem.implementation}" asks for that'
+    if not device.is_hopper:
+        return f"the grouped kernel needs a Hopper GPU, and this is {device}"
+    if arithmetic.dtypes[0] not in (*SIXTEEN_BIT, *FP8) or arithmetic.compute != "32F":
+        return "the grouped kernel multiplies only 16-bit and FP8 operands, with float32 sums"
+    if problem.out_dtype not in (*SIXTEEN_BIT, F32):
+        return f"the grouped kernel does not write {problem.out_dtype}"
+    lengths = [*sizes_of(operands).values(), group_count(operands)]
+    if any(isinstance(length, int) and not 0 < length <= _MAX_LENGTH for length in lengths):
+        return "the grouped kernel needs axes of lengths from 1 to 2**30"
+    if _has_block_scales(problem, operands):
+        elementwise = "".join(operands[name].non_unit_axes for name in _scales(operands))
+        if set(elementwise) & set("kn") or block_size(operands) != BLOCK:
+            return "along k, the grouped kernel takes only scales of 1 x 128 and 128 x 128"
+    return device.why_no_kernels() or None
+
+
+def run(problem: Problem, operands: Operands) -> tuple[list[jax.Array], Record]:
+    """Emits the call, and says what it does."""
+    operands, notes = _dequantize_if_needed(problem, operands)
+    rows, columns = problem.out_axes[-2], problem.out_axes[-1]
+    summed = contracted(operands, problem.out_axes)
+    sizes = {**sizes_of(operands), "e": group_count(operands)}
+    element_bytes = problem.arithmetic.dtypes[0].itemsize
+    padded = sizes | {x: round_up(sizes[x], _ROW_BYTES // element_bytes) for x in "kn"}
+    padded[columns] = round_up(sizes[columns], _ROW_BYTES // 2)
+
+    def buffer(operand: Labelled, axes: str, dtype: jnp.dtype) -> jax.Array:
+        array = jnp.broadcast_to(operand.arrange(axes, sizes), [sizes[x] for x in axes])
+        widths = [(0, padded[x] - sizes[x]) for x in axes]
+        array = array.astype(dtype)
+        return array if all(end == 0 for _, end in widths) else jnp.pad(array, widths)
+
+    names, dtypes = "ab", problem.arithmetic.dtypes
+    if has_ragged_k(problem) and rows not in operands["a"].axes:
+        names, dtypes = "ba", dtypes[::-1]
+    a, b = (operands[name] for name in names)
+    b_axes = "e" + columns + summed if dtypes[1] in FP8 and not has_ragged_k(problem) else b.axes
+    buffers = {"a": buffer(a, a.axes, dtypes[0]), "b": buffer(b, b_axes, dtypes[1])}
+    buffers["bounds"] = operands["bounds"].array
+    if "b_gate" in operands:
+        buffers["b_gate"] = buffer(operands["b_gate"], b_axes, dtypes[1])
+    for name, (operand, axes) in _float32_buffers(problem, operands).items():
+        buffers[name] = buffer(operand, axes, F32)
+
+    out = jax.ShapeDtypeStruct([padded[x] for x in problem.out_axes], problem.out_dtype)
+    activation = problem.hidden_activation if "b_gate" in operands else problem.activation
+    fast = problem.arithmetic.fast_accumulation and "a_blocks" not in buffers
+    emitted = call.Call(
+        results=dict.fromkeys(problem.results, out),
+        activation=activation.name if activation else "none",
+        b_has_k_first=b_axes[-1] == columns,
+        promote=dtypes[0] in FP8 and not fast,
+        cluster_size=_cluster_size(sizes[columns] * (2 if "b_gate" in operands else 1)),
+    )
+    results = [x[..., : sizes[rows], : sizes[columns]] for x in call.launch(emitted, buffers)]
+
+    fused = [name for name in ("a_scale", "b_scale", "bias", "b_gate") if name in operands]
+    fused += [activation.name] if activation else []
+    named = {"m": rows, "n": columns, "k": summed}
+    pads = tuple(name for name, label in named.items() if padded[label] != sizes[label])
+    transposed = ("b",) if b_axes != b.axes else ()
+    notes += ["pads rows to a multiple of 16 bytes"] if pads else []
+    notes += ["transposes b: FP8 needs k last"] if transposed else []
+    types = tuple(map(str, (*dtypes, problem.out_dtype)))
+    m, n, k = (sizes[label] for label in named.values())
+    return results, Record(
+        m, n, k, 1, types, "kernel", tuple(fused), pads, transposed, "; ".join(notes)
+    )
+
+
+def _scales(operands: Operands) -> Sequence[str]:
+    return [name for name in ("a_scale", "b_scale") if name in operands]
+
+
+def _has_block_scales(problem: Problem, operands: Operands) -> bool:
+    is_fp8 = problem.arithmetic.dtypes[0] in FP8
+    return is_fp8 and bool(reference.scaled_along_k(problem, operands))
+
+
+def _dequantize_if_needed(problem: Problem, operands: Operands) -> tuple[Operands, list[str]]:
+    """The 16-bit kernel has no scales along K, so XLA multiplies those into their operands."""
+    dtype, operands, notes = problem.arithmetic.dtypes[0], dict(operands), []
+    if dtype in FP8:
+        return operands, []
+    for name in reference.scaled_along_k(problem, operands):
+        operands[name] = Scaled(operands[name], operands.pop(f"{name}_scale")).dequantize(dtype)
+        notes.append(f"XLA applies {name}_scale first: only FP8 products take scales along k")
+    notes += [f"XLA converts {x} to {dtype}" for x in "ab" if operands[x].array.dtype != dtype]
+    return operands, notes
+
+
+def _float32_buffers(problem: Problem, operands: Operands) -> dict[str, tuple[Labelled, str]]:
+    """The operand that fills each optional buffer, and the buffer's axes."""
+    columns, summed = problem.out_axes[-1], contracted(operands, problem.out_axes)
+    axes = {"bias": "e" + columns, "out_scale": "m"}
+    buffers = {name: (operands[name], axes[name]) for name in axes if name in operands}
+    if not _scales(operands):
+        return buffers
+    one = Labelled(jnp.ones((), F32), "")
+    a_scale, b_scale = operands.get("a_scale", one), operands.get("b_scale", one)
+    if _has_block_scales(problem, operands):
+        return buffers | {
+            "a_blocks": (a_scale, summed.upper() + "m"),
+            "b_blocks": (b_scale, "e" + (columns + summed).upper()),
+        }
+    return buffers | {"row_scale": (a_scale, "m"), "column_scale": (b_scale, "e" + columns)}
+
+
+def _cluster_size(columns: Size) -> int:
+    tiles = ceil_div(columns, _TILE_COLUMNS)
+    return 2 if isinstance(tiles, int) and (tiles % 2 == 0 or tiles >= _MANY_TILES) else 1

@@ -1,0 +1,65 @@
+"""Lowers a grouped product: to our kernel, or to a loop of dense products, on each device."""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+from jax.interpreters import mlir
+
+from jax_ltgemm._backends import devices, record, select
+from jax_ltgemm._backends.record import Record, Report
+from jax_ltgemm._core.problem import Evaluate, Operands, Problem, flatten_operands
+from jax_ltgemm._gemm.lowering import lower_product, why_not_on
+from jax_ltgemm._ragged import kernel, reference
+from jax_ltgemm._ragged.sharded import ShardedRaggedProduct
+from jax_ltgemm._sharding import automatic
+
+
+def lower_for_cuda(
+    ctx: mlir.LoweringRuleContext, *args: Any, recipe: Any, **params: Any
+) -> Sequence[Any]:
+    # Fetched now, because the partitioner calls back later and perhaps on another thread.
+    report = record.reporter.get()
+    on_one_device = functools.partial(_on_one_device, report)
+
+    def partitioned(problem: Problem, operands: Operands) -> Sequence[jax.Array]:
+        arrays, structure = flatten_operands(operands)
+        return automatic.partitioned(
+            ShardedRaggedProduct(on_one_device, problem, structure), *arrays
+        )
+
+    multiply: Evaluate = on_one_device
+    if automatic.is_needed(ctx) and (obstacle := automatic.obstacle(ctx)):
+        in_xla = functools.partial(select.run_in_xla, report, reason=obstacle, on_gpu=True)
+        multiply = functools.partial(_as_a_loop, in_xla)
+    elif automatic.is_needed(ctx):
+        multiply, ctx = partitioned, automatic.with_mesh(ctx)
+    return lower_product(multiply, ShardedRaggedProduct, ctx, args, **params)
+
+
+def lower_elsewhere(
+    ctx: mlir.LoweringRuleContext, *args: Any, recipe: Any, **params: Any
+) -> Sequence[Any]:
+    in_xla = functools.partial(select.run_in_xla, record.reporter.get(), reason=why_not_on(ctx))
+    multiply = functools.partial(_as_a_loop, in_xla)
+    return lower_product(multiply, ShardedRaggedProduct, ctx, args, **params)
+
+
+def _on_one_device(report: Report | None, problem: Problem, operands: Operands) -> list[jax.Array]:
+    obstacle = kernel.obstacle(problem, operands, devices.current_device())
+    if obstacle is None:
+        results, description = kernel.run(problem, operands)
+        return report(description, results) if report else results
+
+    def report_tile(tile: Record, results: list[jax.Array]) -> list[jax.Array]:
+        reasons = [f"a loop multiplies one tile of a group at a time: {obstacle}", tile.reason]
+        tile = dataclasses.replace(tile, reason="; ".join(filter(None, reasons)))
+        return report(tile, results) if report else results
+
+    return _as_a_loop(functools.partial(select.run, report and report_tile), problem, operands)
+
+
+def _as_a_loop(dense: Evaluate, problem: Problem, operands: Operands) -> list[jax.Array]:
+    return reference.unfused(functools.partial(reference.by_tiles, dense), problem, operands)

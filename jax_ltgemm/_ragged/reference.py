@@ -1,0 +1,128 @@
+"""The grouped product in plain JAX. Its time and memory grow with the rows, not rows x groups."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.ad_checkpoint import checkpoint_name
+from jax.core import min_dim
+
+from jax_ltgemm._core import reference
+from jax_ltgemm._core.activations import Elementwise
+from jax_ltgemm._core.axes import Labelled, Size, ceil_div, pad_axis
+from jax_ltgemm._core.dtypes import I32, at_least_f32
+from jax_ltgemm._core.problem import Evaluate, Operands, Problem, sizes_of, subset
+from jax_ltgemm._ragged import groups
+
+# What `jax.checkpoint` policies know the two projections of a gate by.
+PROJECTION = "ltgemm_projection"
+
+
+def has_ragged_k(problem: Problem) -> bool:
+    return "e" in problem.out_axes
+
+
+def group_count(operands: Operands) -> Size:
+    return operands["bounds"].array.shape[0] - 1
+
+
+def unfused(multiply: Evaluate, problem: Problem, operands: Operands) -> list[jax.Array]:
+    """Computes the results from a function that takes no bias, activation or gate."""
+    factors = subset(operands, "a", "b", "a_scale", "b_scale", "bounds")
+    bare = dataclasses.replace(
+        problem, activation=None, hidden_activation=None, returns_preactivation=False
+    )
+    if "b_gate" in operands:
+        up, gate = (multiply(bare, {**factors, "b": operands[w]})[0] for w in ("b", "b_gate"))
+        hidden = scaled_gate(problem.hidden_activation, up, gate, operands["out_scale"].array)
+        return [groups.zero_outside_groups(hidden, operands["bounds"].array)]
+    if problem.activation is None and "bias" not in operands:
+        return list(multiply(problem, factors))
+
+    (sums,) = multiply(dataclasses.replace(bare, out_dtype=problem.epilogue_dtype), factors)
+    bounds, product = operands["bounds"].array, Labelled(sums, problem.out_axes)
+    epilogue = {"a": product}  # Only its shape is used.
+    if "bias" in operands:
+        group = groups.group_of_each_row(bounds, sums.shape[0])
+        epilogue["bias"] = product.with_array(operands["bias"].array.take(group, 0, mode="clip"))
+    results = reference.apply_epilogue(problem, product, epilogue)
+    return [groups.zero_outside_groups(result, bounds) for result in results]
+
+
+def scaled_gate(
+    activation: Elementwise | None, up: jax.Array, gate: jax.Array, scale: jax.Array
+) -> jax.Array:
+    """`activation(gate) * up * scale`, computed in at least float32 and rounded once."""
+    out_dtype, dtype = jnp.result_type(up, gate), at_least_f32(up.dtype, gate.dtype)
+    up, gate = (checkpoint_name(each, PROJECTION).astype(dtype) for each in (up, gate))
+    return ((activation(gate) if activation else gate) * up * scale.astype(dtype)).astype(out_dtype)
+
+
+def by_tiles(multiply: Evaluate, problem: Problem, operands: Operands) -> list[jax.Array]:
+    """Loops over tiles of rows that each lie in one group, and gives `multiply` a dense product."""
+    sizes = {**sizes_of(operands), "e": group_count(operands)}
+    rows, ragged_k = sizes["m"], has_ragged_k(problem)
+    shape = [sizes[label] for label in problem.out_axes]
+    if 0 in (rows, *shape, sizes["e"]):
+        return [jnp.zeros_like(operands["a"].array, problem.out_dtype, shape)]
+
+    height = _tile_height(rows, sizes["e"])
+    # With this padding, a tile may start at any row up to and including `rows`.
+    padded = {
+        name: x.with_array(pad_axis(x.array, 0, rows + height)) if "m" in x.axes else x
+        for name, x in operands.items()
+        if name != "bounds"
+    }
+    sum_dtype = problem.epilogue_dtype if ragged_k else problem.out_dtype
+    dense = dataclasses.replace(
+        problem, out_axes=problem.out_axes.replace("e", ""), out_dtype=sum_dtype, out_partition=()
+    )
+
+    def step(out: jax.Array, tile: tuple[jax.Array, ...]) -> tuple[jax.Array, None]:
+        group, first_row, row_count = tile
+
+        def keep_own_rows(x: jax.Array) -> jax.Array:
+            own = jnp.arange(height, dtype=I32)[:, None] < row_count
+            return jnp.where(own, x, jnp.zeros((), x.dtype))
+
+        def part(x: Labelled) -> Labelled:
+            if "m" in x.axes:
+                array = lax.dynamic_slice_in_dim(x.array, first_row, height)
+                return x.with_array(keep_own_rows(array) if ragged_k else array)
+            if x.axes.startswith("e"):
+                array = lax.dynamic_index_in_dim(x.array, group, keepdims=False)
+                return Labelled(array, x.axes[1:], x.block)
+            return x
+
+        (product,) = multiply(dense, {name: part(x) for name, x in padded.items()})
+        if ragged_k:
+            total = lax.dynamic_index_in_dim(out, group, keepdims=False) + product
+            return lax.dynamic_update_index_in_dim(out, total, group, 0), None
+        # Tiles come in order, so the zeros past this group's end are overwritten by the next.
+        return lax.dynamic_update_slice_in_dim(out, keep_own_rows(product), first_row, 0), None
+
+    start = jnp.zeros_like(
+        operands["a"].array, sum_dtype, shape if ragged_k else [rows + height, shape[1]]
+    )
+    out, _ = lax.scan(step, start, _list_tiles(operands["bounds"].array, rows, height))
+    return [out.astype(problem.out_dtype) if ragged_k else out[:rows]]
+
+
+def _tile_height(rows: Size, count: Size) -> int:
+    """About half the mean size of a group, so that partial tiles add at most half to the work."""
+    if not isinstance(rows // count, int):
+        return 128
+    return min(max(8, 2 ** (rows // count).bit_length() // 4), 4096)
+
+
+def _list_tiles(bounds: jax.Array, rows: Size, height: int) -> tuple[jax.Array, ...]:
+    """The group, first row and number of rows of as many tiles as any `bounds` could need."""
+    counts = ceil_div(jnp.diff(bounds), height)
+    ends = jnp.cumsum(counts, dtype=I32)
+    index = jnp.arange(min_dim(rows, rows // height + counts.size), dtype=I32)
+    group = jnp.minimum(groups.search(ends, index, "right"), counts.size - 1)
+    # Tiles that these groups do not need start past the last row, and are empty.
+    first = bounds[group] + (index - (ends - counts)[group]) * height
+    first = jnp.where(index < ends[-1], first, rows)
+    return group, first, jnp.clip(bounds[group + 1] - first, 0, height)

@@ -1,0 +1,75 @@
+"""An emulator of the grouped kernel's FFI call. It checks the buffers as the handler does."""
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jax_ltgemm._core.activations import parse_activation
+from tests.support.oracle import BF16, E4M3, E5M2, F16, F32, I32
+
+
+def launch(call, buffers):
+    """Takes the place of `jax_ltgemm._ragged.call.launch`."""
+    out, bounds = call.results["out"], buffers["bounds"]
+    _check(call, buffers)
+    a, b = (_rounded(buffers[name].astype(F32), buffers[name].dtype) for name in "ab")
+    row = jnp.arange(a.shape[0])[None]
+    member = ((bounds[:-1, None] <= row) & (row < bounds[1:, None]))[..., None]  # [group, row, 1]
+    if out.ndim == 3:
+        a, b = (jnp.where(member, x[None], 0) for x in (a, b))
+        return [jnp.einsum("erm,ern->emn", a, b, precision="highest").astype(out.dtype)]
+
+    def multiply(name):
+        a_full, b = a, buffers[name].astype(F32)
+        b = b.mT if call.b_has_k_first else b
+        if "a_blocks" in buffers:
+            n, k = (np.arange(length) // 128 for length in b.shape[1:])
+            a_full, b = a * buffers["a_blocks"][k].T, b * buffers["b_blocks"][:, n][:, :, k]
+        return jnp.einsum("mk,enk->emn", a_full, b, precision="highest")
+
+    activation = (lambda z: z) if call.activation == "none" else parse_activation(call.activation)
+    z = multiply("b")
+    if "row_scale" in buffers:
+        z = z * buffers["row_scale"][None, :, None] * buffers["column_scale"][:, None]
+    if "bias" in buffers:
+        z = z + buffers["bias"][:, None]
+    y = activation(z)
+    if "b_gate" in buffers:
+        gate, up = (_rounded(x, out.dtype) for x in (multiply("b_gate"), z))
+        y = activation(gate) * up * buffers["out_scale"][None, :, None]
+    results = [
+        _rounded(jnp.where(member, x, 0).sum(0), out.dtype).astype(out.dtype) for x in (y, z)
+    ]
+    return results[: len(call.results)]
+
+
+def _rounded(x, dtype):
+    """XLA may drop a cast that is followed by one back, but it keeps this."""
+    info = jnp.finfo(dtype)
+    return lax.reduce_precision(x, 8, info.nmant)
+
+
+def _check(call, buffers):
+    a, b, out = buffers["a"], buffers["b"], call.results["out"]
+    groups, (m, n) = buffers["bounds"].size - 1, out.shape[-2:]
+    k = a.shape[0 if out.ndim == 3 else 1]
+    fp8 = a.dtype in (E4M3, E5M2)
+    assert b.dtype in (E4M3, E5M2) if fp8 else a.dtype == b.dtype in (BF16, F16)
+    assert out.dtype in (BF16, F16, F32) and buffers["bounds"].dtype == I32
+    assert all(x.shape[-1] * x.dtype.itemsize % 16 == 0 for x in (a, b, out))
+    assert not (fp8 and call.b_has_k_first) and (fp8 or not call.promote)
+    if out.ndim == 3:
+        assert call.b_has_k_first and len(buffers) == 3
+        assert (a.shape, b.shape, out.shape) == ((k, m), (k, n), (groups, m, n))
+    else:
+        assert a.shape == (m, k)
+        assert b.shape == ((groups, k, n) if call.b_has_k_first else (groups, n, k))
+    shapes = {
+        **dict.fromkeys(("bias", "column_scale"), (groups, n)),
+        **dict.fromkeys(("row_scale", "out_scale"), (m,)),
+        "a_blocks": (-(-k // 128), m),
+        "b_blocks": (groups, -(-n // 128), -(-k // 128)),
+    }
+    for name in buffers.keys() & shapes:
+        assert (buffers[name].shape, buffers[name].dtype) == (shapes[name], F32), name
+    assert call.promote or "a_blocks" not in buffers
