@@ -11,10 +11,10 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
 import jax
 
-from benchmarks import longevity, lowering, races, report, steps, timing, training
+from benchmarks import experts, longevity, lowering, races, report, steps, timing, training
 from jax_ltgemm._backends.devices import current_device
 
-PARTS = ["races", "steps", "sweep", "lowering", "longevity"]
+PARTS = ["races", "steps", "experts", "sweep", "lowering", "longevity"]
 
 
 def main() -> None:
@@ -66,6 +66,13 @@ def main() -> None:
         print()
         for line in longevity.report():
             print(line, flush=True)
+    if "experts" in args.only:
+        lines = [setting, ""]
+        print()
+        for line in experts.report(args.peers, args.profile):
+            lines.append(line)
+            print(line, flush=True)
+        (args.out / "experts.md").write_text("\n".join(lines) + "\n")
     raced = run_all(chosen_races, rounds=7, seconds=0.04) if chosen_races else []
     if raced:
         report.write_races(raced, setting, args.out)

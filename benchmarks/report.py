@@ -32,10 +32,10 @@ def _tflops(result: Result, microseconds: float) -> float:
 def _ratio(result: Result, peer: str | None, target: float | None) -> str:
     if peer not in result.microseconds:
         return ""
-    return _against(result.ratio(peer), target)
+    return against_target(result.ratio(peer), target)
 
 
-def _against(ratio: float, target: float | None) -> str:
+def against_target(ratio: float, target: float | None) -> str:
     if target is None:
         return f"{ratio:.2f}"
     return f"{ratio:.2f} ({target}{', **missed**' if ratio < target else ''})"
@@ -68,7 +68,7 @@ def step_rows(result: StepResult) -> str:
             f"{result.median(name):.0f}",
             f"{result.median(XLA):.0f}",
             *(
-                _against(result.median(peer) / result.median(name), entry.targets.get(peer))
+                against_target(result.median(peer) / result.median(name), entry.targets.get(peer))
                 if peer in result.microseconds
                 else ""
                 for peer in (XLA, FLAX)
