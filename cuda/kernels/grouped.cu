@@ -75,7 +75,7 @@ struct Stage {
   __device__ void WaitUntilReleased() const { Released().Wait((count / kStages + 1) % 2); }
   // Every block of the cluster writes to this stage, so a warp tells them all that it is done.
   __device__ void Release() const {
-    if constexpr (BLOCK_SCALES) __syncwarp();  // All its threads have read their scales.
+    __syncwarp();  // All its threads must have seen the stage, and read their scales.
     if (Lane() < CLUSTER_SIZE) Released().ArriveInBlock(Lane());
   }
 };

@@ -15,7 +15,7 @@ from jax_ltgemm._api.ragged_dot import Operand, as_integers, ragged_product, run
 from jax_ltgemm._core.activations import Activation, ActivationLike
 from jax_ltgemm._core.axes import Labelled
 from jax_ltgemm._core.checks import as_array, as_operand, check_quantizable
-from jax_ltgemm._core.dtypes import COMPLEX, at_least_f32
+from jax_ltgemm._core.dtypes import COMPLEX, F16, at_least_f32
 from jax_ltgemm._core.problem import Implementation
 from jax_ltgemm._fp8.recipe import RecipeLike, check_weight
 from jax_ltgemm._quantize.quantized import Quantized, as_frozen
@@ -107,8 +107,10 @@ def _moe(
     options: Options, x: jax.Array, experts: jax.Array, weights: jax.Array, *matrices: Operand
 ) -> jax.Array:
     count = matrices[0].shape[0]
-    expert = groups.clip_to_int32(experts.ravel(), -1, count)
-    sorting = groups.sort_by_group(jnp.where(expert < 0, count, expert), count)
+    experts = groups.clip_to_int32(experts, -1, count)
+    valid = (experts >= 0) & (experts < count)
+    sorting = groups.sort_by_group(jnp.where(valid, experts, count).ravel(), count)
+    weights = jnp.where(valid, weights.astype(at_least_f32(x.dtype)), 0)
     # The sorted tokens and the hidden array are large and cheap, so the backward pass remakes them.
     policy = jax.checkpoint_policies.save_only_these_names(reference.PROJECTION)
     apply: Callable[..., jax.Array] = functools.partial(_apply_experts, options)
@@ -132,13 +134,16 @@ def _apply_experts(
     # Going through float32 changes no value here, but makes the transpose sum in float32.
     pairs = jnp.broadcast_to(x.astype(dtype)[..., None, :], pairs_shape).astype(x.dtype)
     rows = permute(lax.collapse(pairs, 0, -1), order, inverse)
-    row_weights = permute(weights.reshape(weights.size, 1).astype(dtype), order, inverse)
 
-    # The router's weight is applied before the last product and not after it. Its gradient then
-    # needs the hidden array, and not the experts' outputs, which would have to be saved.
-    hidden = _weighted_gate(options, rows, row_weights, bounds, w_gate, w_up)
+    # If the router's weight multiplies the hidden array, its gradient needs only that array, and
+    # not the experts' outputs. But float16, or one FP8 scale for all rows, lacks the range for it.
+    weight_first = x.dtype != F16 and not (options.recipe and options.recipe.scaling == "tensor")
+    factors = weights if weight_first else jnp.ones_like(weights)
+    row_factors = permute(factors.reshape(weights.size, 1), order, inverse)
+    hidden = _weighted_gate(options, rows, row_factors, bounds, w_gate, w_up)
     out = run_ragged(ragged_product(hidden, w_down, bounds, options.without_activation()))
-    return permute(out, inverse, order).reshape(pairs_shape).sum(-2, dtype=dtype).astype(x.dtype)
+    outputs = permute(out, inverse, order).reshape(pairs_shape).astype(dtype)
+    return (outputs if weight_first else outputs * weights[..., None]).sum(-2).astype(x.dtype)
 
 
 def _weighted_gate(

@@ -99,10 +99,11 @@ def ragged_dot(
         out = run_ragged(ragged_product(lhs, rhs, bounds, options, rhs_axes, bias))
     else:
         refuse_to_insist(options, lhs, rhs, result.dtype)
-        if bias is not None or activation is not None or out_sharding is not None:
+        is_sharded = any(any(jax.typeof(x).sharding.spec) for x in (lhs, rhs))
+        if is_sharded or any(x is not None for x in (bias, activation, out_sharding)):
             raise TypeError(
                 f"A {lhs.dtype} x {rhs.dtype} = {result.dtype} product takes no bias, activation "
-                "or out_sharding. Convert the operands to a floating type."
+                "or explicit sharding. Convert the operands to a floating type."
             )
         out = _with_other_types(lhs, Labelled(rhs, rhs_axes), bounds, result.dtype, options)
     out = out.astype(result.dtype)

@@ -45,15 +45,21 @@ def zero_outside_groups(x: jax.Array, bounds: jax.Array) -> jax.Array:
 
 def group_of_each_row(bounds: jax.Array, rows: Size) -> jax.Array:
     """A row in no group gets the number of groups."""
-    group = search(bounds, jnp.arange(rows, dtype=I32), "right") - 1
+    group = count_at_most(bounds, jnp.arange(rows, dtype=I32)) - 1
     return jnp.where(group < 0, bounds.size - 1, group)
 
 
-def search(ascending: jax.Array, values: jax.Array, side: str) -> jax.Array:
-    """`jnp.searchsorted`, unrolled because a loop would take a kernel launch for each step."""
-    method = "scan_unrolled" if isinstance(ascending.size, int) else "sort"
-    ascending, values = meshes.vary_alike([ascending, values])
-    return jnp.searchsorted(ascending, values, side, method=method).astype(I32)
+def count_at_most(ascending: jax.Array, limits: jax.Array) -> jax.Array:
+    """How many of the sorted values are at most each limit, by a binary search.
+
+    `jnp.searchsorted` would refuse a symbolic size.
+    """
+    size, count = ascending.size, jnp.zeros_like(limits)
+    for bit in reversed(range(size.bit_length() if isinstance(size, int) else 31)):
+        trial = count + 2**bit
+        fits = (trial <= size) & (ascending.take(trial - 1, mode="clip") <= limits)
+        count = jnp.where(fits, trial, count)
+    return count
 
 
 class Sorting(NamedTuple):
@@ -71,4 +77,4 @@ def sort_by_group(group: jax.Array, groups: Size) -> Sorting:
     group, rows = meshes.vary_alike([group, jnp.arange(group.size, dtype=I32)])
     ascending, order = lax.sort((group, rows), num_keys=1)
     _, inverse = lax.sort((order, rows), num_keys=1)
-    return Sorting(order, inverse, search(ascending, jnp.arange(groups + 1, dtype=I32), "left"))
+    return Sorting(order, inverse, count_at_most(ascending, jnp.arange(groups + 1, dtype=I32) - 1))

@@ -43,7 +43,7 @@ def unfused(multiply: Evaluate, problem: Problem, operands: Operands) -> list[ja
     (sums,) = multiply(dataclasses.replace(bare, out_dtype=problem.epilogue_dtype), factors)
     bounds, product = operands["bounds"].array, Labelled(sums, problem.out_axes)
     epilogue = {"a": product}  # Only its shape is used.
-    if "bias" in operands:
+    if "bias" in operands and group_count(operands) != 0:
         group = groups.group_of_each_row(bounds, sums.shape[0])
         epilogue["bias"] = product.with_array(operands["bias"].array.take(group, 0, mode="clip"))
     results = reference.apply_epilogue(problem, product, epilogue)
@@ -121,7 +121,7 @@ def _list_tiles(bounds: jax.Array, rows: Size, height: int) -> tuple[jax.Array, 
     counts = ceil_div(jnp.diff(bounds), height)
     ends = jnp.cumsum(counts, dtype=I32)
     index = jnp.arange(min_dim(rows, rows // height + counts.size), dtype=I32)
-    group = jnp.minimum(groups.search(ends, index, "right"), counts.size - 1)
+    group = jnp.minimum(groups.count_at_most(ends, index), counts.size - 1)
     # Tiles that these groups do not need start past the last row, and are empty.
     first = bounds[group] + (index - (ends - counts)[group]) * height
     first = jnp.where(index < ends[-1], first, rows)

@@ -91,6 +91,33 @@ def test_nan_in_padding_tokens_and_unused_experts_reaches_nothing(way):
     assert_near(both_passes(lt.moe, g, experts, arrays), want, tolerance=8e-3)
 
 
+@pytest.mark.parametrize(("dtype", "recipe"), [(F16, None), (BF16, "fp8_tensor")], ids=str)
+def test_a_routers_weight_may_lie_outside_the_range_of_the_hidden_array(way, dtype, recipe):
+    weights, ones = np.array([[2.5], [2**-20]], F32), np.ones((1, 16, 16), dtype)
+    matrices = (ones * np.array(scale, dtype) for scale in (12, 12, 2**-10))
+    got = lt.moe(ones[0, :2], np.zeros((2, 1), I32), weights, *matrices, recipe=recipe)
+    np.testing.assert_array_equal(got, (weights * np.full(16, 192**2 / 64)).astype(dtype))
+
+
+def test_an_absent_expert_has_no_gradient_whatever_the_activation_gives_for_0():
+    _, _, (x, _, *matrices) = layer((1,))
+
+    def loss(weights):
+        experts = np.array([[0, -1]])
+        return lt.moe(x, experts, weights, *matrices, activation=lambda z: 1 / z).astype(F32).sum()
+
+    assert jax.jit(jax.grad(loss))(np.ones((1, 2), F32))[0, 1] == 0
+
+
+def test_an_export_with_a_symbolic_number_of_tokens():
+    (_, experts, (x, weights, *matrices)), (m,) = layer((9,)), jax.export.symbolic_shape("m")
+    function = jax.jit(lambda *arrays: lt.moe(*arrays, *matrices))
+    specs = (jax.ShapeDtypeStruct((m, y.shape[1]), y.dtype) for y in (x, experts, weights))
+    with jax.default_device(jax.devices("cpu")[0]):
+        got = jax.export.export(function, platforms=["cpu"])(*specs).call(x, experts, weights)
+    assert_near([got], [oracle.moe(x, experts, weights, *matrices)], tolerance=8e-3)
+
+
 def test_vmap_down_to_single_tokens(way):
     g, experts, arrays = layer()
     mapped = functools.partial(jax.vmap, in_axes=(0, 0, 0, None, None, None))

@@ -89,6 +89,8 @@ def test_an_empty_axis(way, empty):
     out, dlhs, drhs = both_passes(lhs, rhs, g, np.full(groups, 10))
     assert (out.shape, dlhs.shape, drhs.shape) == (g.shape, lhs.shape, rhs.shape)
     assert not any(np.asarray(x).any() for x in (out, dlhs, drhs))
+    biased = lt.ragged_dot(lhs, rhs, np.full(groups, 10), bias=np.ones((groups, n), BF16))
+    assert (np.asarray(biased) == (groups > 0)).all()
 
 
 def test_a_traced_offset(way):

@@ -146,6 +146,12 @@ def test_a_mesh(on_host_devices, kind, name):
     assert_equal_once_rounded(got, want)
 
 
+def test_a_type_that_gemm_lacks_is_refused_on_an_explicit_mesh():
+    with jax.set_mesh(mesh_of(EXPLICIT)), pytest.raises(TypeError, match="explicit sharding"):
+        lhs = jax.device_put(np.ones((16, 8), I32), P("x"))
+        lt.ragged_dot(lhs, np.ones((3, 8, 8), I32), SIZES)
+
+
 def test_each_device_gets_the_kernel_on_its_shard():
     mesh = mesh_of(EXPLICIT)
     rhs = spec((4, 64, 128), BF16).update(sharding=jax.NamedSharding(mesh, P(None, None, "x")))
