@@ -1,4 +1,4 @@
-"""The example, at a size that a CPU trains in a moment."""
+"""The examples, at a size that a CPU trains in a moment."""
 
 import re
 
@@ -6,7 +6,7 @@ import jax
 import numpy as np
 import pytest
 
-from examples import transformer
+from examples import experts, transformer
 from jax_ltgemm.linen import substitute
 from tests.support.lowered import lower
 
@@ -54,3 +54,11 @@ def test_the_ratio_is_stock_time_over_ours(capsys, monkeypatch):
     monkeypatch.setattr(transformer.time, "perf_counter", lambda: clock[0])
     transformer.compare_times({"stock": taking(3), "ours": taking(2)}, None, np.zeros((30, 1)))
     assert "stock time over ours: 1.500" in capsys.readouterr().out
+
+
+def test_the_mixture_of_experts_learns_with_and_without_fp8(capsys, tmp_path):
+    sizes = ["--steps=30", "--width=16", "--experts=4", "--batch=4", "--length=16"]
+    experts.main([*sizes, f"--plot={tmp_path / 'loss.png'}"])
+    losses = np.array(re.findall(r"from (\S+) to (\S+)", capsys.readouterr().out), float)
+    assert losses.shape == (2, 2) and (losses[:, 1] < losses[:, 0] - 0.5).all()
+    assert (tmp_path / "loss.png").read_bytes().startswith(b"\x89PNG")
