@@ -11,12 +11,15 @@ from jax_ltgemm._core.tuning import Tuning
 from jax_ltgemm._fp8.recipe import Recipe
 from jax_ltgemm._inspect.explain import explain
 from jax_ltgemm._inspect.profile import profile
+from jax_ltgemm._quantize.pack import pack
+from jax_ltgemm._quantize.packed import Packed
 from jax_ltgemm._quantize.quantized import Quantized, quantize
 from jax_ltgemm._tuning.files import load_tuning, save_tuning
 
 __version__ = "0.1.0"
 
 __all__ = [
+    "Packed",
     "Quantized",
     "Recipe",
     "Tuning",
@@ -28,6 +31,7 @@ __all__ = [
     "load_tuning",
     "mlp",
     "moe",
+    "pack",
     "profile",
     "quantize",
     "ragged_dot",

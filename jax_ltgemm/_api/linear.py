@@ -17,12 +17,12 @@ from jax_ltgemm._core.problem import Implementation
 from jax_ltgemm._core.shapes import Shape
 from jax_ltgemm._core.tuning import Tuning
 from jax_ltgemm._fp8.recipe import RecipeLike, check_weight
-from jax_ltgemm._quantize.quantized import Quantized, as_frozen, as_scaled
+from jax_ltgemm._quantize.frozen import Frozen, Weight, as_weight, with_weight
 
 
 def linear(
     x: ArrayLike,
-    w: ArrayLike | Quantized,
+    w: ArrayLike | Frozen,
     bias: ArrayLike | None = None,
     *,
     activation: ActivationLike = None,
@@ -36,11 +36,12 @@ def linear(
     """`activation(x @ w + bias)`, for `x[..., K]`, `w[K, N]` and `bias[N]`.
 
     Args:
-        w: If it is `Quantized`, it gets no gradient, and by default the result has the type of `x`.
+        w: If it is `Quantized` or `Packed`, it gets no gradient, and by default the result has the
+            type of `x`.
         recipe: `"fp8_tensor"`, `"fp8_row"`, `"fp8_block"` or a `Recipe`, to run the product and its
             gradients in FP8. It does not change the result's type, and `precision` can then only
             turn fast accumulation off. Only first derivatives exist. A `Quantized` weight must have
-            the recipe's scales.
+            the recipe's scales or, under `"fp8_row"`, a single one. A `Packed` one takes no recipe.
 
     The other arguments and the errors are those of `gemm`.
     """
@@ -54,7 +55,7 @@ def linear(
 class Layer(NamedTuple):
     """A weight and a bias whose types and shapes have been checked."""
 
-    weight: jax.Array | Quantized
+    weight: Weight
     bias: jax.Array | None = None
 
 
@@ -67,7 +68,7 @@ def check_input(x: ArrayLike, options: Options) -> jax.Array:
 
 def check_layer(
     x_shape: Shape,
-    w: ArrayLike | Quantized,
+    w: ArrayLike | Frozen,
     bias: ArrayLike | None,
     options: Options,
     *,
@@ -76,7 +77,7 @@ def check_layer(
     bias_name: str = "bias",
 ) -> Layer:
     """The names are what errors call the input, the weight and the bias."""
-    w = as_frozen(w_name, w) if isinstance(w, Quantized) else as_operand(w_name, w)
+    w = as_weight(w_name, w)
     if len(w.shape) != 2 or x_shape[-1:] != w.shape[:1]:
         raise ValueError(
             f"{x_name} has shape {x_shape} and {w_name} has shape {w.shape}, but they need shapes "
@@ -95,11 +96,7 @@ def check_layer(
 
 def layer_product(x: jax.Array, layer: Layer, options: Options) -> Product:
     rows = batch_labels(x.ndim - 2) + "m" if x.ndim > 1 else ""
-    operands = {"a": Labelled(x, rows + "k")}
-    if isinstance(layer.weight, Quantized):
-        operands |= as_scaled(layer.weight, "kn").as_operands("b")
-    else:
-        operands["b"] = Labelled(layer.weight, "kn")
+    operands = dict(with_weight(Labelled(x, rows + "k"), layer.weight, "kn"))
     if layer.bias is not None:
         operands["bias"] = Labelled(layer.bias, "n")
     return make_product(operands, rows + "n", options)

@@ -20,14 +20,14 @@ from jax_ltgemm._core.dtypes import BF16, F16, F32, I32, as_weakly_typed, at_lea
 from jax_ltgemm._core.problem import Implementation
 from jax_ltgemm._core.tuning import Tuning
 from jax_ltgemm._fp8.recipe import RecipeLike
-from jax_ltgemm._quantize.quantized import Quantized
+from jax_ltgemm._quantize.frozen import Frozen, Weight
 
 
 def mlp(
     x: ArrayLike,
-    w1: ArrayLike | Quantized,
+    w1: ArrayLike | Frozen,
     b1: ArrayLike | None,
-    w2: ArrayLike | Quantized,
+    w2: ArrayLike | Frozen,
     b2: ArrayLike | None,
     *,
     activation: ActivationLike = "gelu",
@@ -70,14 +70,14 @@ def _two_layers(options: Options, x: jax.Array, first: Layer, second: Layer) -> 
     return apply_layer(hidden, second, options.without_activation())
 
 
-def _can_fuse_derivative(options: Options, *arrays: jax.Array | Quantized) -> bool:
+def _can_fuse_derivative(options: Options, *arrays: Weight) -> bool:
     activation, dtypes = options.activation, (BF16, F16, F32)
     return (
         isinstance(activation, Activation)
         and activation.cublaslt_derivative is not None
         and options.recipe is None
         and (options.out_dtype is None or options.out_dtype in dtypes)
-        and all(not isinstance(each, Quantized) and each.dtype in dtypes for each in arrays)
+        and all(not isinstance(each, Frozen) and each.dtype in dtypes for each in arrays)
     )
 
 
@@ -128,9 +128,9 @@ def _jvp_of_nonzero(
 
 def gated_mlp(
     x: ArrayLike,
-    w_gate: ArrayLike | Quantized,
-    w_up: ArrayLike | Quantized,
-    w_down: ArrayLike | Quantized,
+    w_gate: ArrayLike | Frozen,
+    w_up: ArrayLike | Frozen,
+    w_down: ArrayLike | Frozen,
     *,
     activation: ActivationLike = jax.nn.silu,
     recipe: RecipeLike = None,
@@ -191,7 +191,7 @@ def _gated_mlp(x: jax.Array, gate: Layer, up: Layer, down: Layer, options: Optio
     return run(product)[0]
 
 
-def _is_like(weight: jax.Array | Quantized, other: jax.Array) -> bool:
+def _is_like(weight: Weight, other: jax.Array) -> bool:
     return isinstance(weight, jax.Array) and jax.typeof(weight) == jax.typeof(other)
 
 

@@ -11,14 +11,14 @@ from jax.typing import ArrayLike
 
 from jax_ltgemm._api.custom_activation import apply_function, is_stateless
 from jax_ltgemm._api.options import Options, check_options
-from jax_ltgemm._api.ragged_dot import Operand, as_integers, ragged_product, run_ragged
+from jax_ltgemm._api.ragged_dot import as_integers, ragged_product, run_ragged
 from jax_ltgemm._core.activations import Activation, ActivationLike
 from jax_ltgemm._core.axes import Labelled
-from jax_ltgemm._core.checks import as_array, as_operand, check_quantizable
+from jax_ltgemm._core.checks import as_array, check_quantizable
 from jax_ltgemm._core.dtypes import COMPLEX, F16, at_least_f32
 from jax_ltgemm._core.problem import Implementation
 from jax_ltgemm._fp8.recipe import RecipeLike, check_weight
-from jax_ltgemm._quantize.quantized import Quantized, as_frozen
+from jax_ltgemm._quantize.frozen import Frozen, Weight, as_weight
 from jax_ltgemm._ragged import groups, reference
 from jax_ltgemm._ragged.permute import permute
 from jax_ltgemm._sharding import meshes
@@ -28,9 +28,9 @@ def moe(
     x: ArrayLike,
     experts: ArrayLike,
     weights: ArrayLike,
-    w_gate: ArrayLike | Quantized,
-    w_up: ArrayLike | Quantized,
-    w_down: ArrayLike | Quantized,
+    w_gate: ArrayLike | Frozen,
+    w_up: ArrayLike | Frozen,
+    w_down: ArrayLike | Frozen,
     *,
     activation: ActivationLike = "silu",
     recipe: RecipeLike = None,
@@ -48,7 +48,7 @@ def moe(
         experts: Integers `[..., k]`. An expert may be named twice. An index outside `[0, E)` adds
             nothing, so padding tokens can use -1.
         weights: `[..., k]`, the router's weight for each of those experts.
-        w_gate, w_up: `[E, D, H]`. Each of the three matrices may be a stacked `Quantized`.
+        w_gate, w_up: `[E, D, H]`. Each of the three may be a stacked `Quantized` or `Packed`.
         w_down: `[E, H, D]`.
 
     The other arguments and the errors are those of `ragged_dot`.
@@ -90,13 +90,13 @@ def moe(
         return automatic(*arrays, out_sharding=jax.typeof(x).sharding.spec)
 
 
-def _check_matrices(name: str, w: ArrayLike | Quantized, options: Options) -> Operand:
-    w = as_frozen(name, w) if isinstance(w, Quantized) else as_operand(name, w)
+def _check_matrices(name: str, w: ArrayLike | Frozen, options: Options) -> Weight:
+    w = as_weight(name, w)
     if len(w.shape) != 3:
         raise ValueError(
             f"{name} has shape {w.shape}, but needs three axes, the first for experts."
         )
-    if not isinstance(w, Quantized):
+    if not isinstance(w, Frozen):
         check_quantizable(name, w, "for moe")
     if options.recipe:
         check_weight(name, w, options.recipe)
@@ -104,7 +104,7 @@ def _check_matrices(name: str, w: ArrayLike | Quantized, options: Options) -> Op
 
 
 def _moe(
-    options: Options, x: jax.Array, experts: jax.Array, weights: jax.Array, *matrices: Operand
+    options: Options, x: jax.Array, experts: jax.Array, weights: jax.Array, *matrices: Weight
 ) -> jax.Array:
     count = matrices[0].shape[0]
     experts = groups.clip_to_int32(experts, -1, count)
@@ -124,9 +124,9 @@ def _apply_experts(
     sorting: groups.Sorting,
     x: jax.Array,
     weights: jax.Array,
-    w_gate: Operand,
-    w_up: Operand,
-    w_down: Operand,
+    w_gate: Weight,
+    w_up: Weight,
+    w_down: Weight,
 ) -> jax.Array:
     """Gives each token a row for each of its experts, and sorts those rows by expert."""
     order, inverse, bounds = sorting
@@ -151,8 +151,8 @@ def _weighted_gate(
     rows: jax.Array,
     row_weights: jax.Array,
     bounds: jax.Array,
-    w_gate: Operand,
-    w_up: Operand,
+    w_gate: Weight,
+    w_up: Weight,
 ) -> jax.Array:
     activation, plain = options.activation, options.without_activation()
     gate, up = (ragged_product(rows, w, bounds, plain) for w in (w_gate, w_up))

@@ -31,7 +31,6 @@ from jax_ltgemm._core.problem import Operands, Problem, Purpose
 Arrays = Mapping[str, jax.Array]
 # The factors that were given as Python numbers, by name. They are compiled into the program.
 Numbers = Mapping[str, complex]
-_NO_NUMBERS: Numbers = {}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -69,10 +68,17 @@ class Product:
 
 
 def make_product(
-    operands: Operands, out_axes: str, options: Options, numbers: Numbers = _NO_NUMBERS
+    operands: Operands, out_axes: str, options: Options, numbers: Numbers | None = None
 ) -> Product:
-    """Decides every type in the formula, for operands whose shapes are already checked."""
-    dtypes = _promote(operands["a"].array, operands["b"].array)
+    """Decides every type in the formula, for operands whose shapes are already checked.
+
+    Only `gemm` passes `numbers`. In the other products, a `b` with a scale is a frozen weight.
+    """
+    a, b = operands["a"], operands["b"]
+    is_frozen = numbers is None and "b_scale" in operands
+    weight_only = is_frozen and not options.recipe and a.dtype not in (*EIGHT_BIT, *COMPLEX)
+    numbers = numbers or {}
+    dtypes = (a.dtype, a.dtype) if b.packing else _promote(a.array, b.array)
     if dtypes[0] not in COMPLEX:
         _check_real({**numbers, **{name: x.array for name, x in operands.items()}}, dtypes[0])
     if numbers.get("beta") == 0 or "c" not in operands:
@@ -113,6 +119,7 @@ def make_product(
         out_scale=numbers.get("out_scale", 1.0),
         activation=options.activation if isinstance(options.activation, Activation) else None,
         amax_axes="" if options.return_amax else None,
+        weight_only=weight_only,
     )
     return Product(problem, operands, options, weak_type)
 

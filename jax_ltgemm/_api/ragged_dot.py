@@ -19,16 +19,16 @@ from jax_ltgemm._core.checks import as_array, as_operand, check_flags
 from jax_ltgemm._core.dtypes import as_weakly_typed
 from jax_ltgemm._core.problem import Implementation, Operands, Problem
 from jax_ltgemm._fp8.recipe import RecipeLike, check_weight
-from jax_ltgemm._quantize.quantized import Quantized, as_frozen, as_scaled
+from jax_ltgemm._quantize.frozen import Frozen, Weight, as_weight, reorder, with_weight
+from jax_ltgemm._quantize.packed import Packed
+from jax_ltgemm._quantize.quantized import Quantized, as_scaled, check_quantized
 from jax_ltgemm._ragged import groups, reference
 from jax_ltgemm._sharding import meshes
-
-Operand = jax.Array | Quantized
 
 
 def ragged_dot(
     lhs: ArrayLike | Quantized,
-    rhs: ArrayLike | Quantized,
+    rhs: ArrayLike | Frozen,
     group_sizes: ArrayLike,
     precision: lax.PrecisionLike = None,
     preferred_element_type: DTypeLike | None = None,
@@ -48,7 +48,8 @@ def ragged_dot(
 
     Args:
         lhs: `[M, K]`. It may be `Quantized` if `rhs` is, and the result then defaults to bfloat16.
-        rhs: `[E, K, N]`, or `[E, N, K]` with `transpose_rhs`. It may be a stacked `Quantized`.
+        rhs: `[E, K, N]`, or `[E, N, K]` with `transpose_rhs`. It may be a stacked `Quantized` or
+            `Packed`.
         group_sizes: Integers, which may be traced. The groups follow each other from row 0. A
             negative size counts as 0, and the groups end at row M.
         group_offset: An integer, which may be traced. `group_sizes` then covers all groups, and
@@ -61,9 +62,10 @@ def ragged_dot(
     """
     options = check_options(activation, recipe, None, precision, out_sharding, implementation)
     check_flags(transpose_rhs=transpose_rhs)
-    lhs, rhs = as_operand_or_frozen("lhs", lhs), as_operand_or_frozen("rhs", rhs)
-    if isinstance(rhs, Quantized) and transpose_rhs and len(rhs.shape) == 3:
-        rhs, transpose_rhs = rhs._replace(transposed=not rhs.transposed), False
+    lhs = check_quantized("lhs", lhs) if isinstance(lhs, Quantized) else as_array("lhs", lhs)
+    rhs = as_weight("rhs", rhs) if isinstance(rhs, Frozen) else as_array("rhs", rhs)
+    if isinstance(rhs, Frozen) and transpose_rhs and rhs.ndim == 3:
+        rhs, transpose_rhs = rhs.mT, False
     rhs_axes = "enk" if transpose_rhs else "ekn"
     if len(lhs.shape) != 2 or len(rhs.shape) != 3 or lhs.shape[1] != rhs.shape[rhs_axes.index("k")]:
         raise ValueError(
@@ -85,7 +87,7 @@ def ragged_dot(
             "matrix of rhs."
         )
 
-    if isinstance(lhs, Quantized) or isinstance(rhs, Quantized):
+    if isinstance(lhs, Quantized) or isinstance(rhs, Frozen):
         lhs = lhs if isinstance(lhs, Quantized) else as_operand("lhs", lhs)
         default = jnp.bfloat16 if isinstance(lhs, Quantized) else None
         dtype = default if preferred_element_type is None else preferred_element_type
@@ -110,10 +112,6 @@ def ragged_dot(
     return as_weakly_typed(out) if result.weak_type else out
 
 
-def as_operand_or_frozen(name: str, value: ArrayLike | Quantized) -> Operand:
-    return as_frozen(name, value) if isinstance(value, Quantized) else as_array(name, value)
-
-
 def as_integers(name: str, value: Any) -> jax.Array:
     array = as_array(name, value)
     if not jnp.issubdtype(array.dtype, jnp.integer):
@@ -122,22 +120,23 @@ def as_integers(name: str, value: Any) -> jax.Array:
 
 
 def ragged_product(
-    lhs: Operand,
-    rhs: Operand,
+    lhs: jax.Array | Quantized,
+    rhs: Weight,
     bounds: jax.Array,
     options: Options,
     rhs_axes: str = "ekn",
     bias: jax.Array | None = None,
 ) -> Product:
     """Labels operands whose types and shapes have been checked."""
-    operands = {"bounds": Labelled(bounds, "g")}
-    for name, operand, axes in (("a", lhs, "mk"), ("b", rhs, rhs_axes)):
-        if isinstance(operand, Quantized):
-            operands |= as_scaled(operand, axes).as_operands(name)
-        else:
-            operands[name] = Labelled(operand, axes)
     if isinstance(lhs, Quantized):
-        operands |= _with_rows_first(operands["a"], operands["a_scale"])
+        operands = dict(_with_rows_first(**as_scaled(lhs, "mk").as_operands("a")))
+    elif isinstance(rhs, Packed) and rhs.order is not None and not rhs.transposed:
+        # Each row takes the order in which its own group's weight is stored.
+        order = rhs.order[..., 0].take(groups.group_of_each_row(bounds, len(lhs)), 0, mode="clip")
+        operands, rhs = {"a": Labelled(reorder(lhs, order, 1), "mk")}, rhs._replace(order=None)
+    else:
+        operands = {"a": Labelled(lhs, "mk")}
+    operands |= {**with_weight(operands["a"], rhs, rhs_axes), "bounds": Labelled(bounds, "g")}
     if bias is not None:
         operands["bias"] = Labelled(bias, "en")
     return make_product(operands, "mn", options)
@@ -150,15 +149,15 @@ def run_ragged(product: Product) -> jax.Array:
     return out
 
 
-def _with_rows_first(data: Labelled, scale: Labelled) -> Operands:
+def _with_rows_first(a: Labelled, a_scale: Labelled) -> Operands:
     """Groups may start at any row, so each row gets scales of its own."""
-    sizes = dict(zip(data.axes, data.array.shape, strict=True))
-    along_k = "".join(label for label in scale.labels if label in "kK")
-    rows = scale.arrange("m" + along_k, sizes)
+    sizes = dict(zip(a.axes, a.shape, strict=True))
+    along_k = "".join(label for label in a_scale.labels if label in "kK")
+    rows = a_scale.arrange("m" + along_k, sizes)
     rows = rows if along_k else rows[:, None]
     rows = jnp.broadcast_to(rows, (sizes["m"], rows.shape[1]))
     return {
-        "a": Labelled(data.arrange("mk", sizes), "mk"),
+        "a": Labelled(a.arrange("mk", sizes), "mk"),
         "a_scale": Labelled(rows, "m" + (along_k or "_")),
     }
 

@@ -68,7 +68,7 @@ def read(text: str) -> Record:
 def describe_fallback(problem: Problem, operands: Operands, reason: str) -> Record:
     """The record of a product that runs in XLA."""
     sizes = matrix_sizes(choose_layout(operands, problem.out_axes, k_last=False), operands)
-    dtypes = *(operands[name].array.dtype for name in "ab"), problem.out_dtype
+    dtypes = *(operands[name].dtype for name in "ab"), problem.out_dtype
     return Record(*sizes, tuple(map(str, dtypes)), "xla", reason=reason)
 
 

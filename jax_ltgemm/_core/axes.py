@@ -18,6 +18,9 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+
+from jax_ltgemm._core.packing import Packing
 
 BLOCK = 128  # The block size of cuBLASLt's scales, and so of the public functions.
 UNIT = "_"
@@ -34,11 +37,22 @@ class Labelled:
 
     Attributes:
         block: How many elements each index of an upper-case axis stands for.
+        packing: If there is one, the array holds words, and stands for the codes in them.
     """
 
     array: jax.Array
     axes: str = dataclasses.field(metadata={"static": True})
     block: int = dataclasses.field(default=BLOCK, metadata={"static": True})
+    packing: Packing | None = dataclasses.field(default=None, metadata={"static": True})
+
+    @property
+    def shape(self) -> tuple[Size, ...]:
+        packing, sizes = self.packing, zip(self.axes, self.array.shape, strict=True)
+        return tuple(packing.length(n) if packing and x == packing.label else n for x, n in sizes)
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self.packing.dtype if self.packing else self.array.dtype
 
     @property
     def labels(self) -> str:
@@ -48,7 +62,7 @@ class Labelled:
     @property
     def non_unit_axes(self) -> str:
         """The labels of the axes whose length is not 1."""
-        return "".join(a for a, size in zip(self.axes, self.array.shape, strict=True) if size != 1)
+        return "".join(a for a, size in zip(self.axes, self.shape, strict=True) if size != 1)
 
     @property
     def varies(self) -> set[str]:
@@ -56,7 +70,7 @@ class Labelled:
         return set(self.non_unit_axes.lower())
 
     def length(self, label: str) -> Size:
-        return self.array.shape[self.axes.index(label)]
+        return self.shape[self.axes.index(label)]
 
     def with_array(self, array: jax.Array) -> "Labelled":
         return dataclasses.replace(self, array=array)
@@ -65,9 +79,11 @@ class Labelled:
         """Transposes the array to the axes of `target`, adding those that it lacks with length 1.
 
         Blocks are repeated to full length unless `target` has their upper-case label. Axes that
-        `target` lacks are dropped, and must have length 1.
+        `target` lacks are dropped, and must have length 1. Words are unpacked.
         """
         array, axes = self.array, list(self.axes)
+        if self.packing:
+            array = self.packing.unpack(array, axes.index(self.packing.label))
         for index, label in enumerate(self.axes):
             if label.isupper() and label.lower() in target:
                 axes[index] = label.lower()

@@ -9,6 +9,8 @@ BF16, F16 = np.dtype(jnp.bfloat16), np.dtype("float16")
 C128, C64 = np.dtype("complex128"), np.dtype("complex64")
 E4M3, E5M2 = np.dtype(jnp.float8_e4m3fn), np.dtype(jnp.float8_e5m2)
 I32, I8 = np.dtype("int32"), np.dtype("int8")
+U32, U8 = np.dtype("uint32"), np.dtype("uint8")
+I4, U4, E2M1 = np.dtype(jnp.int4), np.dtype(jnp.uint4), np.dtype(jnp.float4_e2m1fn)
 
 FP8 = (E4M3, E5M2)
 EIGHT_BIT = (*FP8, I8)
@@ -16,6 +18,7 @@ SIXTEEN_BIT = (BF16, F16)
 COMPLEX = (C64, C128)
 OPERAND_TYPES = (F64, F32, *SIXTEEN_BIT, *COMPLEX, *EIGHT_BIT)
 RESULT_TYPES = (*OPERAND_TYPES, I32)
+CODE_TYPES = (I4, U4, I8, U8, E2M1)  # Of a `Packed` weight.
 
 FLOAT16_MAX = 65504.0
 

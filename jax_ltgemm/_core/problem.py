@@ -21,6 +21,9 @@ Operands = Mapping[str, Labelled]
 OPERAND_NAMES = {
     # `gemm`'s arguments. Only `a` and `b` are always present.
     *("a", "b", "c", "bias", "alpha", "beta", "a_scale", "b_scale", "out_scale"),
+    # With a `Packed` weight: `b` stands for `(b - b_zero) * b_scale * b_factor`, where `b_factor`
+    # has one value for each matrix.
+    *("b_zero", "b_factor"),
     # In the derivatives of `mlp`: `a`, or the result, is multiplied by f' at this array.
     *("a_preactivation", "out_preactivation"),
     # In `gated_mlp` under a recipe. Its first product has two weights, `b` for the up projection
@@ -37,6 +40,8 @@ OPERAND_NAMES = {
 
 # The operands that multiply the product of `a` and `b`.
 FACTORS = ("a_scale", "b_scale", "alpha")
+# The operands that together stand for a frozen weight.
+WEIGHT = ("b", "b_zero", "b_scale", "b_factor")
 
 
 class Purpose(enum.Enum):
@@ -63,6 +68,8 @@ class Problem:
         returns_preactivation: The activation's argument is a further result, for its derivative.
         hidden_activation: The activation of the MLP that this product is part of. See
             `OPERAND_NAMES`.
+        weight_only: `b` is a frozen weight in few bits, and `a` is not quantised. The `WEIGHT`
+            operands then stay together, in derivatives too, so that no widened weight is saved.
         out_partition: The explicit mesh axes that shard each of the result's labels.
     """
 
@@ -80,6 +87,7 @@ class Problem:
     amax_axes: str | None = None
     returns_preactivation: bool = False
     hidden_activation: Activation | None = None
+    weight_only: bool = False
     out_partition: tuple[tuple[str, tuple[str, ...]], ...] = ()
     purpose: Purpose = Purpose.AS_CALLED
 
@@ -152,4 +160,4 @@ def block_size(operands: Operands) -> int:
 
 
 def sizes_of(operands: Operands) -> dict[str, Size]:
-    return label_sizes(((x.axes, x.array.shape) for x in operands.values()), block_size(operands))
+    return label_sizes(((x.axes, x.shape) for x in operands.values()), block_size(operands))

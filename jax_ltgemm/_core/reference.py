@@ -24,7 +24,15 @@ from jax_ltgemm._core.dtypes import (
     saturating_cast,
 )
 from jax_ltgemm._core.precision import FP8_PRESETS, SIXTEEN_BIT_ROUNDING, Compute, Preset
-from jax_ltgemm._core.problem import FACTORS, Operands, Problem, contracted, sizes_of
+from jax_ltgemm._core.problem import (
+    FACTORS,
+    WEIGHT,
+    Operands,
+    Problem,
+    contracted,
+    sizes_of,
+    subset,
+)
 
 
 def gemm(problem: Problem, operands: Operands, out_sharding: Any = None) -> list[jax.Array]:
@@ -52,19 +60,37 @@ def apply_scale(data: Labelled, scale: Labelled, dtype: np.dtype, sizes: Sizes) 
     return Labelled(x * y, axes)
 
 
-def _joint_axes(data: Labelled, factor: Labelled) -> str:
-    """The data's axes, after any that only the factor has because `vmap` maps it alone."""
-    return "".join(x for x in factor.labels.lower() if x not in data.axes) + data.labels
+def _joint_axes(data: Labelled, *factors: Labelled) -> str:
+    """The data's axes, after any that only a factor has because `vmap` maps it alone."""
+    labels = dict.fromkeys(x for factor in factors for x in factor.labels.lower())
+    return "".join(x for x in labels if x not in data.axes) + data.labels
 
 
 def scaled_along_k(problem: Problem, operands: Operands) -> list[str]:
     """Which of `a` and `b` have a scale that varies along a contracted axis.
 
-    Such a scale cannot be applied after the product.
+    Such a scale cannot be applied after the product. That of a packed weight never is.
     """
     k_axes = set(contracted(operands, problem.out_axes))
     scales = {name: operands.get(f"{name}_scale") for name in "ab"}
-    return [name for name, scale in scales.items() if scale and k_axes & scale.varies]
+    return [
+        name
+        for name, scale in scales.items()
+        if scale and (k_axes & scale.varies or operands[name].packing)
+    ]
+
+
+def widen_weight(operands: Operands, dtype: np.dtype) -> Operands:
+    """Replaces the `WEIGHT` operands by the values that they stand for, rounded to `dtype`."""
+    sizes, weight, wide = sizes_of(operands), subset(operands, *WEIGHT), at_least_f32(dtype)
+    axes = _joint_axes(*weight.values())
+    values = weight["b"].arrange(axes, sizes).astype(wide)
+    if "b_zero" in weight:
+        values -= weight["b_zero"].arrange(axes, sizes).astype(wide)
+    for scale in subset(weight, "b_scale", "b_factor").values():
+        values *= scale.arrange(axes, sizes).astype(wide)
+    others = {name: x for name, x in operands.items() if name not in weight}
+    return others | {"b": Labelled(values.astype(dtype), axes)}
 
 
 def dequantize(problem: Problem, operands: Operands) -> tuple[Problem, Operands]:
@@ -73,8 +99,10 @@ def dequantize(problem: Problem, operands: Operands) -> tuple[Problem, Operands]
     if not names:
         return problem, operands
     sizes, dtype, operands = sizes_of(operands), at_least_f32(*problem.dtypes), dict(operands)
-    for name in names:
-        operands[name] = apply_scale(operands[name], operands.pop(f"{name}_scale"), dtype, sizes)
+    if "a" in names:
+        operands["a"] = apply_scale(operands["a"], operands.pop("a_scale"), dtype, sizes)
+    if "b" in names:
+        operands = dict(widen_weight(operands, dtype))
 
     precision = problem.precision
     if problem.dtypes[0] != dtype and precision in (lax.Precision.DEFAULT, *FP8_PRESETS):

@@ -9,6 +9,8 @@ import numpy as np
 from jax_ltgemm._core.axes import BLOCK, ceil_div
 from jax_ltgemm._core.checks import check_flags, check_quantizable
 from jax_ltgemm._core.dtypes import E4M3, E5M2
+from jax_ltgemm._quantize.frozen import Weight
+from jax_ltgemm._quantize.packed import Packed
 from jax_ltgemm._quantize.quantized import Quantized, quantize_tiles
 from jax_ltgemm._quantize.reference import Block, Copy
 
@@ -93,10 +95,13 @@ def quantize_weight(w: jax.Array, recipe: Recipe) -> Quantized:
     return quantize_tiles(w, Copy(E4M3, (inner, outer), transposed=True))
 
 
-def check_weight(
-    name: str, weight: jax.Array | Quantized, recipe: Recipe, role: Role = "weight"
-) -> None:
+def check_weight(name: str, weight: Weight, recipe: Recipe, role: Role = "weight") -> None:
     """Raises unless the recipe can quantise the weight, or it has the recipe's type and scales."""
+    if isinstance(weight, Packed):
+        raise ValueError(
+            f"{name} is Packed, so its product runs in the input's type, and cannot follow "
+            f'recipe="fp8_{recipe.scaling}". Pass recipe=None.'
+        )
     if not isinstance(weight, Quantized):
         return check_quantizable(name, weight)
     # A weight is [K, N] and an activation is [M, K].
@@ -104,8 +109,11 @@ def check_weight(
     sizes = zip(weight.shape[-2:], tiles, strict=True)
     wanted = tuple(1 if tile == -1 else ceil_div(size, tile) for size, tile in sizes)
     wanted = wanted[::-1] if weight.transposed else wanted
-    given = (1, 1) if weight.scale.size == 1 else weight.scale.shape[-2:]
-    if weight.data.dtype != E4M3 or given != wanted:
+    has_one_scale = weight.scale.size == 1 or weight.scale.ndim < weight.ndim
+    given = (1, 1) if has_one_scale else weight.scale.shape[-2:]
+    # Many checkpoints have one scale for a weight, and are served with a scale for each token.
+    also = (1, 1) if role == "weight" and recipe.scaling == "row" else wanted
+    if weight.data.dtype != E4M3 or given not in (wanted, also):
         raise ValueError(
             f"{name} has {weight.data.dtype} data of shape {weight.data.shape} and a scale of "
             f'shape {weight.scale.shape}, but recipe="fp8_{recipe.scaling}" needs {E4M3} and a '

@@ -22,6 +22,7 @@ from jax_ltgemm._core.dtypes import BF16, COMPLEX, EIGHT_BIT, FP8, I32, at_least
 from jax_ltgemm._core.precision import FP8_PRESETS
 from jax_ltgemm._core.problem import (
     FACTORS,
+    WEIGHT,
     Evaluate,
     Operands,
     Problem,
@@ -171,6 +172,8 @@ def bare_gradient(
     if problem.dtypes[0] in EIGHT_BIT:
         other = other.with_array(other.array.astype(dtype))
     factors = {"a": Labelled(cotangent.astype(dtype), problem.out_axes), "b": other}
+    if problem.weight_only:
+        factors |= subset(operands, *WEIGHT)
     if "a_preactivation" in operands:
         # A derivative that multiplied `a` before the product multiplies its gradient afterwards.
         factors["out_preactivation"] = operands["a_preactivation"]
@@ -220,22 +223,32 @@ def _unfused(
     """Computes the results as a bare product of this type, with everything else in plain JAX."""
     operands = meshes.shard_for_epilogue(problem, operands)
     operands = reference.apply_input_derivative(problem, operands)
-    problem, operands = reference.dequantize(problem, operands)
-    factors = subset(operands, "a", "b")
+    if not problem.weight_only:
+        problem, operands = reference.dequantize(problem, operands)
+    factors = _bare_operands(problem, operands)
     bare = problem.bare(factors, product_dtype)
     product = Labelled(bind(bare, factors)[0], bare.out_axes)
-    return reference.apply_epilogue(dataclasses.replace(problem, alpha=1.0), product, operands)
+    epilogue = {
+        name: x for name, x in operands.items() if name in ("a", "b") or name not in factors
+    }
+    return reference.apply_epilogue(dataclasses.replace(problem, alpha=1.0), product, epilogue)
+
+
+def _bare_operands(problem: Problem, operands: Operands) -> Operands:
+    return subset(operands, "a", *(WEIGHT if problem.weight_only else ["b"]))
 
 
 def _product_dtype(problem: Problem, operands: Operands) -> np.dtype:
     """The result's type, unless the bare product could overflow it before a factor is applied."""
-    scaled = subset(operands, *FACTORS) or has_out_scale(problem, operands)
+    factors = (operands.keys() & FACTORS) - _bare_operands(problem, operands).keys()
+    scaled = factors or has_out_scale(problem, operands)
     return problem.epilogue_dtype if scaled or problem.out_dtype in FP8 else problem.out_dtype
 
 
 def _is_bare(problem: Problem, operands: Operands) -> bool:
     epilogue = problem.activation or problem.out_scale != 1 or problem.amax_axes is not None
-    return len(operands) == 2 and not epilogue and problem.out_dtype not in (*EIGHT_BIT, I32)
+    alone = len(operands) == len(_bare_operands(problem, operands))
+    return alone and not epilogue and problem.out_dtype not in (*EIGHT_BIT, I32)
 
 
 def _is_inexact(dtype: np.dtype) -> bool:

@@ -12,7 +12,7 @@ from jax.interpreters import mlir
 
 from jax_ltgemm._backends import devices
 from jax_ltgemm._core.activations import Activation, apply_gate, count_gate_outputs
-from jax_ltgemm._core.axes import BLOCK, Sizes, batch_labels, pad_axis
+from jax_ltgemm._core.axes import BLOCK, Sizes, batch_labels, label_sizes, pad_axis
 from jax_ltgemm._core.dtypes import F32, F64
 from jax_ltgemm._core.problem import Implementation
 from jax_ltgemm._quantize import call, reference
@@ -47,6 +47,9 @@ class ShardedQuantizer:
     def result_axes(self) -> list[str]:
         each = [axes for copy in self.copies for axes in copy.labels(self.axes)]
         return each * count_gate_outputs(self.input_count)
+
+    def sizes(self, arrays: Sequence[Any]) -> Sizes:
+        return label_sizes([(self.axes, arrays[0].shape)])
 
     def reference(self, *arrays: jax.Array) -> Sequence[jax.Array]:
         return dataclasses.replace(self, use_kernel=False).on_shards({}, *arrays)

@@ -1,7 +1,7 @@
 """`Quantized` and `quantize`."""
 
 import functools
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +13,7 @@ from jax_ltgemm._core.axes import Labelled, batch_labels
 from jax_ltgemm._core.checks import as_array, check_flags, check_quantizable
 from jax_ltgemm._core.dtypes import EIGHT_BIT
 from jax_ltgemm._core.shapes import Shape, broadcast_labels, scale_axes
+from jax_ltgemm._quantize import array_like
 from jax_ltgemm._quantize.primitive import quantize_p
 from jax_ltgemm._quantize.reference import TILES, Block, Copy
 from jax_ltgemm._quantize.scaled import Scaled
@@ -23,7 +24,8 @@ from jax_ltgemm._sharding import meshes
 class Quantized(NamedTuple):
     """An array in 8 bits, which stands for `data * scale`. A pytree with those two leaves.
 
-    It has no arithmetic. That it is also a tuple is not part of its interface.
+    It has no arithmetic. `w[i]` picks along the first axis of a stack. That it is also a tuple is
+    not part of its interface.
 
     Attributes:
         data: float8_e4m3fn, float8_e5m2 or int8.
@@ -41,29 +43,39 @@ class Quantized(NamedTuple):
         shape = tuple(self.data.shape)
         return (*shape[:-2], *shape[:-3:-1]) if self.transposed else shape
 
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def T(self) -> "Quantized":
+        """The transpose of a matrix. It moves no data."""
+        return array_like.transpose_matrix(self)
+
+    @property
+    def mT(self) -> "Quantized":
+        """Swaps the last two axes. It moves no data."""
+        return array_like.transpose_stack(self)
+
+    def __getitem__(self, index: Any) -> "Quantized":
+        index, scale = (
+            array_like.check_index(self, index),
+            _with_rank_of_data(self.scale, self.data),
+        )
+        if scale.ndim == self.ndim:
+            scale = jnp.broadcast_to(scale, self.shape[:1] + scale.shape[1:])[index]
+        return Quantized(self.data[index], scale, self.transposed)
+
     def dequantize(self, dtype: DTypeLike = jnp.float32) -> jax.Array:
         """Computes the array that it stands for."""
-        frozen = as_frozen("this Quantized", self)
+        frozen = check_quantized("this Quantized", self)
         rank = frozen.data.ndim
         axes = batch_labels(max(rank - 2, 0)) + "mn"[:rank]
         values = as_scaled(frozen, axes).dequantize(np.dtype(dtype)).array
         return values.mT if frozen.transposed else values
 
 
-def _refuse_arithmetic(*_: Any) -> NoReturn:
-    raise TypeError(
-        "A Quantized is not an array and has no arithmetic. Pass it to jax_ltgemm.linear as the "
-        "weight, or call its dequantize(). A Flax model with quantised weights must run under "
-        "jax_ltgemm.linen.substitute, or come from jax_ltgemm.nnx.quantize_weights."
-    )
-
-
-# Otherwise a tuple's operators would repeat or join the fields, and `jnp.asarray` would stack them.
-for _method in ("add", "radd", "mul", "rmul", "matmul", "rmatmul", "jax_array"):
-    setattr(Quantized, f"__{_method}__", _refuse_arithmetic)
-Quantized.__array_ufunc__ = None  # type: ignore[attr-defined]  # NumPy then defers to those.
-
-
+array_like.refuse_arithmetic(Quantized)
 Quantized.__module__ = "jax_ltgemm"  # Pickles then name the public path.
 jax.tree_util.register_pytree_with_keys(
     Quantized,
@@ -110,7 +122,7 @@ def quantize(
     return quantize_tiles(x, Copy(np.dtype(dtype), (int(block[0]), int(block[1]))))
 
 
-def as_frozen(name: str, weight: Quantized) -> Quantized:
+def check_quantized(name: str, weight: Quantized) -> Quantized:
     """Checks a Quantized's types and shapes, and returns it with JAX arrays and no gradient."""
     data, scale = as_array(f"{name}'s data", weight.data), as_array(f"{name}'s scale", weight.scale)
     check_flags(transposed=weight.transposed)
@@ -119,6 +131,7 @@ def as_frozen(name: str, weight: Quantized) -> Quantized:
             f"{name} has data of type {data.dtype} and a scale of type {scale.dtype}, but needs "
             f"one of {[each.name for each in EIGHT_BIT]} and a floating type. Use view or astype."
         )
+    scale = _with_rank_of_data(scale, data)
     batches = zip(scale.shape[:-2], data.shape[:-2], strict=False)
     try:
         scale_axes("", scale.shape, data.shape, "mn")
@@ -132,6 +145,12 @@ def as_frozen(name: str, weight: Quantized) -> Quantized:
             "of length 1, the data's, or one for each block of 128."
         )
     return jax.lax.stop_gradient(Quantized(data, scale, weight.transposed))
+
+
+def _with_rank_of_data(scale: Any, data: Any) -> Any:
+    """Stacking weights that each have a scale of shape () gives a scale with only leading axes."""
+    is_stacked = scale.size != 1 and scale.shape == data.shape[:-2]
+    return scale[..., None, None] if is_stacked else scale
 
 
 def as_scaled(weight: Quantized, axes: str) -> Scaled:

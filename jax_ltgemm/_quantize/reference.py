@@ -36,7 +36,7 @@ TILES: dict[Block, Tile] = {
 # cuBLASLt takes 8-bit operands only if their rows are a multiple of this long.
 _ROW_MULTIPLE = 16
 # Below this magnitude a scale could be subnormal, and its reciprocal infinite.
-_NEGLIGIBLE = 2.0**-110
+NEGLIGIBLE = 2.0**-110
 
 
 @dataclasses.dataclass(frozen=True)
@@ -85,7 +85,7 @@ def maxima(x: jax.Array, block: Block) -> jax.Array:
 
 def scale_for(largest: jax.Array, dtype: np.dtype) -> jax.Array:
     limit = float(jnp.iinfo(dtype).max if dtype == I8 else jnp.finfo(dtype).max)
-    return jnp.where(largest < _NEGLIGIBLE, 1, largest / limit)
+    return jnp.where(largest < NEGLIGIBLE, 1, largest / limit)
 
 
 def cast(x: jax.Array, scale: jax.Array, copy: Copy) -> jax.Array:

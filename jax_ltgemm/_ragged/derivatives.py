@@ -62,6 +62,7 @@ def epilogue_jvp(
             dtypes=(dtype, dtype),
             epilogue_dtype=at_least_f32(dtype),
             precision=lax.Precision.HIGHEST,
+            weight_only=False,
         )
         ones = Labelled(jnp.ones((rows, 1), dtype), "mk")
         bias = Labelled(tangents["bias"].array[:, None, :], "ekn")
@@ -88,10 +89,12 @@ def gradients(
             "jax.linear_transpose needs a linear function, but this grouped product has a bias or "
             "an activation, or uses its input twice. Use jax.vjp."
         )
-    rest = subset(operands, "b_scale", "bounds")
+    rest = subset(operands, "b_zero", "b_scale", "b_factor", "bounds")
 
     def bind_gradient(transposed: Problem, factors: Operands) -> Sequence[jax.Array]:
-        a, b = sorted(factors.values(), key=lambda x: "e" in x.axes)  # A stack must be `b`.
+        a, b = sorted(
+            subset(factors, "a", "b").values(), key=lambda x: "e" in x.axes
+        )  # A stack must be `b`.
         if recipe is None:
             return bind(transposed, {"a": a, "b": b, **rest})
         copy = quantize_rows(recipe, "gradient", transposed, a, rest["bounds"].array)

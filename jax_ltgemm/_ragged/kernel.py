@@ -113,7 +113,10 @@ def _dequantize_if_needed(problem: Problem, operands: Operands) -> tuple[Operand
     if dtype in FP8:
         return operands, []
     for name in reference.scaled_along_k(problem, operands):
-        operands[name] = Scaled(operands[name], operands.pop(f"{name}_scale")).dequantize(dtype)
+        if name == "b":
+            operands = dict(reference.widen_weight(operands, dtype))
+        else:
+            operands[name] = Scaled(operands[name], operands.pop("a_scale")).dequantize(dtype)
         notes.append(f"XLA applies {name}_scale first: only FP8 products take scales along k")
     notes += [f"XLA converts {x} to {dtype}" for x in "ab" if operands[x].array.dtype != dtype]
     return operands, notes

@@ -12,7 +12,7 @@ from jax_ltgemm._core import reference
 from jax_ltgemm._core.activations import Elementwise
 from jax_ltgemm._core.axes import Labelled, Size, ceil_div, pad_axis
 from jax_ltgemm._core.dtypes import I32, at_least_f32
-from jax_ltgemm._core.problem import Evaluate, Operands, Problem, sizes_of, subset
+from jax_ltgemm._core.problem import WEIGHT, Evaluate, Operands, Problem, sizes_of, subset
 from jax_ltgemm._ragged import groups
 
 # What `jax.checkpoint` policies know the two projections of a gate by.
@@ -29,7 +29,7 @@ def group_count(operands: Operands) -> Size:
 
 def unfused(multiply: Evaluate, problem: Problem, operands: Operands) -> list[jax.Array]:
     """Computes the results from a function that takes no bias, activation or gate."""
-    factors = subset(operands, "a", "b", "a_scale", "b_scale", "bounds")
+    factors = subset(operands, "a", "a_scale", *WEIGHT, "bounds")
     bare = dataclasses.replace(
         problem, activation=None, hidden_activation=None, returns_preactivation=False
     )
@@ -92,7 +92,7 @@ def by_tiles(multiply: Evaluate, problem: Problem, operands: Operands) -> list[j
                 return x.with_array(keep_own_rows(array) if ragged_k else array)
             if x.axes.startswith("e"):
                 array = lax.dynamic_index_in_dim(x.array, group, keepdims=False)
-                return Labelled(array, x.axes[1:], x.block)
+                return dataclasses.replace(x, array=array, axes=x.axes[1:])
             return x
 
         (product,) = multiply(dense, {name: part(x) for name, x in padded.items()})

@@ -18,7 +18,7 @@ from jax.experimental.xla_metadata import set_xla_metadata
 from jax.interpreters import mlir
 from jax.sharding import AbstractMesh, Mesh, NamedSharding
 
-from jax_ltgemm._core.axes import UNIT, Labelled, Sizes, label_sizes
+from jax_ltgemm._core.axes import UNIT, Labelled, Sizes
 from jax_ltgemm._sharding.meshes import explicit_mesh
 from jax_ltgemm._sharding.partition import Operation, Partition, spec_of
 
@@ -83,13 +83,11 @@ def _devices(ctx: mlir.LoweringRuleContext) -> Sequence[jax.Device]:
 
 def partitioned(operation: Operation, *arrays: jax.Array) -> Sequence[jax.Array]:
     """Runs the operation on each device's shards, whichever XLA chooses."""
-    shapes = zip(operation.operand_axes, (x.shape for x in arrays), strict=True)
-    sizes = label_sizes(shapes, operation.block)
     function = custom_partitioning(lambda *arrays: operation.reference(*arrays))
     function.def_partition(
         functools.partial(_partition_rule, operation, jax.enable_x64.value),
         decode_shardings=False,
-        sharding_rule=_sharding_rule(operation, sizes),
+        sharding_rule=_sharding_rule(operation, operation.sizes(arrays)),
     )
     # The operation is otherwise only in a closure, where the compilation cache would not see it.
     with set_xla_metadata(**{OPERATION_ATTRIBUTE: repr(operation)}):
@@ -126,7 +124,7 @@ def _partition_rule(
     partition = operation.choose_partition(
         [_partition_of(operand, mesh) for operand in operands],
         _partition_of(Labelled(results[0], operation.result_axes[0]), mesh),
-        label_sizes(((x.axes, x.array.shape) for x in operands), operation.block),
+        operation.sizes(arguments),
         mesh.shape,
     )
 

@@ -7,7 +7,6 @@ from typing import Any
 import jax
 from jax.sharding import NamedSharding
 
-from jax_ltgemm._core.axes import label_sizes
 from jax_ltgemm._sharding.meshes import explicit_mesh, partition_of
 from jax_ltgemm._sharding.partition import Operation, spec_of
 
@@ -36,7 +35,7 @@ def partitioned(
         partition = operation.choose_partition(
             [partition_of(axes, jax.typeof(array)) for axes, array in operands],
             partition_of(operation.result_axes[0], result_types[0]),
-            label_sizes(((axes, array.shape) for axes, array in operands), operation.block),
+            operation.sizes(arrays),
             mesh.shape,
         )
         in_specs = tuple(spec_of(axes, partition) for axes in operation.operand_axes)

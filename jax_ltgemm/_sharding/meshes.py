@@ -11,7 +11,7 @@ from jax import lax
 from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 
 from jax_ltgemm._core.axes import Labelled, Sizes, flat_size
-from jax_ltgemm._core.problem import Operands, Problem, sizes_of, subset
+from jax_ltgemm._core.problem import WEIGHT, Operands, Problem, sizes_of, subset
 from jax_ltgemm._core.reference import scaled_along_k
 from jax_ltgemm._sharding.partition import Partition, mesh_axes_of, spec_of
 
@@ -89,7 +89,8 @@ def shard_for_epilogue(problem: Problem, operands: Operands) -> Operands:
             partition = {**partition, **partition_of(partner.axes, jax.typeof(partner.array))}
         return _reshard(operand, partition, types)
 
-    return {name: x if name in ("a", "b") else reshard(name, x) for name, x in operands.items()}
+    kept = ("a", *WEIGHT) if problem.weight_only else ("a", "b")
+    return {name: x if name in kept else reshard(name, x) for name, x in operands.items()}
 
 
 def may_be_sharded(operands: Operands) -> bool:

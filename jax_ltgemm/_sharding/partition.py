@@ -1,7 +1,7 @@
 """`Partition` says how labelled axes are sharded, and `Operation` is what can run on shards."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Protocol
+from typing import Any, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -29,6 +29,9 @@ class Operation(Protocol):
     @property
     def block(self) -> int:
         """The block size of the upper-case labels."""
+
+    def sizes(self, arrays: Sequence[Any]) -> Sizes:
+        """The length of each label's axis, given the operands or their types."""
 
     def reference(self, *arrays: jax.Array) -> Sequence[jax.Array]:
         """Computes the results from unsharded operands, in plain JAX."""

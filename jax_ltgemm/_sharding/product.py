@@ -4,6 +4,7 @@ import dataclasses
 import itertools
 import math
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +15,7 @@ from jax_ltgemm._core import reference
 from jax_ltgemm._core.axes import Labelled, Size, Sizes, flat_size
 from jax_ltgemm._core.dtypes import I32
 from jax_ltgemm._core.problem import (
+    WEIGHT,
     Evaluate,
     Operands,
     Problem,
@@ -26,6 +28,9 @@ from jax_ltgemm._core.problem import (
 )
 from jax_ltgemm._sharding.partition import Partition, max_over_devices, mesh_axes_of
 
+# To the partitioners, the words of a packed weight are an axis of their own, as it is shorter.
+_WORDS = "#"
+
 
 @dataclasses.dataclass(frozen=True)
 class ShardedProduct:
@@ -37,7 +42,10 @@ class ShardedProduct:
 
     @property
     def operand_axes(self) -> list[str]:
-        return [operand.axes for operand in self._labels.values()]
+        return [
+            x.axes.replace(x.packing.label, _WORDS) if x.packing else x.axes
+            for x in self._labels.values()
+        ]
 
     @property
     def result_axes(self) -> list[str]:
@@ -50,6 +58,9 @@ class ShardedProduct:
     @property
     def _labels(self) -> Operands:
         return self.structure.unflatten([None] * self.structure.num_leaves)
+
+    def sizes(self, arrays: Sequence[Any]) -> Sizes:
+        return sizes_of(self.structure.unflatten(arrays))
 
     def reference(self, *arrays: jax.Array) -> Sequence[jax.Array]:
         return reference.gemm(self.problem, self.structure.unflatten(arrays))
@@ -65,10 +76,12 @@ class ShardedProduct:
 
         As in XLA's own dot, a contracted axis stays sharded where both operands shard it, and
         otherwise the result decides. An axis that the mesh does not divide is left whole, or its
-        padding would be summed.
+        padding would be summed. A packed weight is cut only between whole groups and words.
         """
         named = dict(zip(self._labels, operands, strict=True))
-        a, b = named["a"], named["b"]
+        a, b, packing = named["a"], named["b"], self._labels["b"].packing
+        if packing:
+            b = {packing.label if label == _WORDS else label: b[label] for label in b}
         k_axes = [label for label in a if label.islower() and label not in result]
         shared = {label: tuple(name for name in a[label] if name in b[label]) for label in k_axes}
 
@@ -85,11 +98,19 @@ class ShardedProduct:
                     itertools.takewhile(lambda x: x not in sum(chosen.values(), ()), names)
                 )
                 count = math.prod(mesh_shape[name] for name in free)
-                if free and label not in chosen and label.islower() and sizes[label] % count == 0:
+                if free and label not in chosen and self._can_cut(label, count, sizes):
                     chosen[label] = free
                     if sizes[label] // count % self.block == 0:
                         chosen[label.upper()] = free
+        if packing and packing.label in chosen:
+            chosen[_WORDS] = chosen[packing.label]
         return chosen
+
+    def _can_cut(self, label: str, count: int, sizes: Sizes) -> bool:
+        operands, unit = self._labels, 1
+        if (packing := operands["b"].packing) and label == packing.label:
+            unit = self.block if label.upper() in operands["b_scale"].axes else packing.per_word
+        return label.islower() and sizes[label] % (count * unit) == 0
 
     def on_shards(self, partition: Partition, *arrays: jax.Array) -> Sequence[jax.Array]:
         problem, operands = self.problem, self.structure.unflatten(arrays)
@@ -119,14 +140,14 @@ def local_scales(scale: Labelled, partition: Partition, sizes: Sizes) -> Labelle
             start = lax.axis_index(partition[label]) * sizes[label]
             indices = (start + jnp.arange(sizes[label])) // scale.block
             array, axes = jnp.take(array, indices, axis, mode="clip"), axes.replace(blocks, label)
-    return Labelled(array, axes, scale.block)
+    return dataclasses.replace(scale, array=array, axes=axes)
 
 
 def _sum_over_devices(
     multiply: Evaluate, problem: Problem, operands: Operands, mesh_axes: tuple[str, ...]
 ) -> list[jax.Array]:
     """With a sharded contraction, the epilogue must wait for the sum of all devices' products."""
-    factors = subset(operands, "a", "b", "a_preactivation", "a_scale", "b_scale")
+    factors = subset(operands, "a", "a_preactivation", "a_scale", *WEIGHT)
     is_gradient = problem.purpose is Purpose.GRADIENT
     if is_gradient:
         dtype = problem.out_dtype  # As with `jnp.dot`. Summing in float32 would double the traffic.

@@ -21,7 +21,7 @@ def scaled_product(block, a, b, b_scale):
     """`a[p, q] @ (b[q, r] * b_scale[Q, r])`, where no axis is called k."""
     operands = {"a": Labelled(a, "pq"), "b": Labelled(b, "qr")}
     operands["b_scale"] = Labelled(b_scale, "Qr", block)
-    return run(make_product(operands, "pr", check_options(out_dtype=F32)))[0]
+    return run(make_product(operands, "pr", check_options(out_dtype=F32), {}))[0]
 
 
 def arguments(block, k, dtype=E4M3):
@@ -66,7 +66,7 @@ def test_a_sharded_contraction(kind, k):
         operands["b_scale"] = Labelled(scale, "Qr", 32)
         out_sharding = P() if mesh.explicit_axes else None
         options = check_options(out_dtype=F32, out_sharding=out_sharding, implementation="cuda")
-        return run(make_product(operands, "pr", options))[0]
+        return run(make_product(operands, "pr", options, {}))[0]
 
     with planner_on_the_cpu(emulated_cublaslt.launch_traced), jax.set_mesh(mesh):
         got = jax.jit(product)(*put(mesh, arrays, [P(None, "x"), P("x"), P()]))

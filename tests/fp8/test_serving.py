@@ -121,7 +121,7 @@ def test_nothing_is_quantised_or_saved_for_a_frozen_weight(recipe):
     [
         (aligned("fp8_row"), "fp8_block"),
         (aligned("fp8_block"), "fp8_tensor"),
-        (aligned("fp8_tensor"), "fp8_row"),
+        (aligned("fp8_tensor"), "fp8_block"),
         (lt.Quantized(np.ones((512, 8), I8), np.ones((), F32)), "fp8_tensor"),
     ],
     ids=["rows", "blocks", "whole", "int8"],

@@ -76,7 +76,9 @@ def declines(problem: Problem, operands: Operands) -> str | None:
         layout = choose_layout(operands, problem.out_axes, k_last=True)
         if is_many_small_products(operands, layout):
             return "cuBLASLt would take a launch for each of these small int8 products"
-    a, b = (operands[name].array.dtype for name in "ab")
+    a, b = (operands[name].dtype for name in "ab")
+    if operands["b"].packing:
+        return f"cuBLASLt has no kernel for {a} x packed {b}"
     mixed = (a in FP8) != (b in FP8) or (a == I8) != (b == I8)
     return f"cuBLASLt has no kernel for {a} x {b}" if mixed or a == b == E5M2 else None
 
