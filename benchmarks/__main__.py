@@ -11,10 +11,15 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
 import jax
 
-from benchmarks import experts, longevity, lowering, races, report, steps, timing, training
+from benchmarks import experts, longevity, lowering, races, report, serving, steps, timing, training
 from jax_ltgemm._backends.devices import current_device
 
-PARTS = ["races", "steps", "experts", "sweep", "lowering", "longevity"]
+TABLES = {
+    "experts": experts.report,
+    "weights": serving.report_products,
+    "decoding": serving.report_steps,
+}
+PARTS = ["races", "steps", *TABLES, "sweep", "lowering", "longevity"]
 
 
 def main() -> None:
@@ -66,13 +71,14 @@ def main() -> None:
         print()
         for line in longevity.report():
             print(line, flush=True)
-    if "experts" in args.only:
-        lines = [setting, ""]
-        print()
-        for line in experts.report(args.peers, args.profile):
-            lines.append(line)
-            print(line, flush=True)
-        (args.out / "experts.md").write_text("\n".join(lines) + "\n")
+    for part, lines_of in TABLES.items():
+        if part in args.only:
+            lines = [setting, ""]
+            print()
+            for line in lines_of(args.peers, args.profile):
+                lines.append(line)
+                print(line, flush=True)
+            (args.out / f"{part}.md").write_text("\n".join(lines) + "\n")
     raced = run_all(chosen_races, rounds=7, seconds=0.04) if chosen_races else []
     if raced:
         report.write_races(raced, setting, args.out)

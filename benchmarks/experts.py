@@ -1,7 +1,6 @@
 """`ragged_dot` and `moe`, against a dense product in XLA that does the same arithmetic."""
 
 import functools
-import statistics
 from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
@@ -10,11 +9,12 @@ import jax.numpy as jnp
 import numpy as np
 
 import jax_ltgemm as lt
-from benchmarks import kernels, models
+from benchmarks import models
+from benchmarks.common import check, jitted, medians, normal, profile_rows
 from benchmarks.contestants import Contestant
-from benchmarks.races import BF16, F32, FAST
+from benchmarks.races import F32, FAST
 from benchmarks.report import against_target
-from benchmarks.timing import take_turns, warm_up
+from benchmarks.timing import warm_up
 
 # Groups, M, N and K, and the least that each column's speedup should be.
 PRODUCTS = {
@@ -28,8 +28,9 @@ LAYERS = {
     "Mixtral": ((8192, 2, 8, 4096, 14336), {None: 0.92, "fp8_row": 1.2}),
     "Qwen3": ((16384, 8, 128, 2048, 768), {None: 0.8}),
 }
+# Tokens, width and hidden width, and the target.
+GATED = {(8192, 4096, 14336): 1.06, (2048, 2048, 8192): None}
 _DECODED_TOKENS, _DECODING_TARGET, _BYTES_PER_MICROSECOND = 32, 0.8, 2.9e6
-_ROUNDS, _SECONDS = 5, 0.04
 
 
 def report(peers: Collection[str], profile: bool) -> Iterator[str]:
@@ -43,21 +44,23 @@ def report(peers: Collection[str], profile: bool) -> Iterator[str]:
     for name, (shape, targets) in LAYERS.items():
         yield from _layer_rows(name, shape, targets, profile)
     yield from _decoding_rows(LAYERS["Qwen3"][0][1:], profile)
+    yield "\n| gated_mlp forward | XLA (us) | Speedup | Gate fused |\n|---|--:|---|---|"
+    yield from (_gated_row(*shape, target) for shape, target in GATED.items())
 
 
 def _product_row(shape: tuple[int, ...], targets: tuple[float, ...], with_torch: bool) -> str:
     groups, m, n, k = shape
     sizes = np.random.default_rng(0).multinomial(m, _shares(groups)).astype(np.int32)
-    x, w, g = _normal(0, (m, k)), _normal(1, (groups, k, n), k**-0.5), _normal(2, (m, n))
+    x, w, g = normal(0, (m, k)), normal(1, (groups, k, n), k**-0.5), normal(2, (m, n))
     ours = functools.partial(lt.ragged_dot, group_sizes=sizes, implementation="cuda")
     fp8 = functools.partial(ours, transpose_rhs=True, precision=FAST)
     contestants = {
-        "dense": _jitted(jnp.dot, x, w[0]),
-        "forward": _jitted(ours, x, w),
-        "dense step": _jitted(functools.partial(_step, jnp.dot), g, x, w[0]),
-        "step": _jitted(functools.partial(_step, ours), g, x, w),
-        "rows": _jitted(fp8, *(lt.quantize(each, block=(1, -1)) for each in (x, w.mT))),
-        "blocks": _jitted(fp8, lt.quantize(x, block=(1, 128)), lt.quantize(w.mT, block=(128, 128))),
+        "dense": jitted(jnp.dot, x, w[0]),
+        "forward": jitted(ours, x, w),
+        "dense step": jitted(functools.partial(_step, jnp.dot), g, x, w[0]),
+        "step": jitted(functools.partial(_step, ours), g, x, w),
+        "rows": jitted(fp8, *(lt.quantize(each, block=(1, -1)) for each in (x, w.mT))),
+        "blocks": jitted(fp8, lt.quantize(x, block=(1, 128)), lt.quantize(w.mT, block=(128, 128))),
     }
     if with_torch:
         contestants["torch"] = _in_torch(x, w, sizes)
@@ -68,12 +71,12 @@ def _product_row(shape: tuple[int, ...], targets: tuple[float, ...], with_torch:
     want = rows[-64:] @ weight
     for name in contestants.keys() - {"dense", "dense step", "step"}:
         got = jnp.from_dlpack(warm_up(contestants[name]))[-64:]
-        _check(name, got, want, 0.05 if name in ("rows", "blocks") else 0.01)
+        check(name, got, want, 0.05 if name in ("rows", "blocks") else 0.01)
     _, dx, dw = warm_up(contestants["step"])
-    _check("the input's gradient", dx[-64:], cotangent[-64:] @ weight.T, 0.01)
-    _check("the weight's gradient", dw[-1, -64:], rows[:, -64:].T @ cotangent, 0.01)
+    check("the input's gradient", dx[-64:], cotangent[-64:] @ weight.T, 0.01)
+    check("the weight's gradient", dw[-1, -64:], rows[:, -64:].T @ cotangent, 0.01)
 
-    times = _medians(contestants)
+    times = medians(contestants)
     pairs = ("dense", "forward"), ("dense step", "step"), ("dense", "rows"), ("dense", "blocks")
     cells = [
         against_target(times[a] / times[b], x) for (a, b), x in zip(pairs, targets, strict=True)
@@ -86,15 +89,15 @@ def _layer_rows(
     name: str, shape: tuple[int, ...], targets: dict[str | None, float], profile: bool
 ) -> Iterator[str]:
     tokens, top, _, width, _ = shape
-    experts, arrays = _layer(*shape)
-    g = _normal(5, (tokens, width))
+    experts, arrays = random_layer(*shape)
+    g = normal(5, (tokens, width))
 
     def ours(recipe: str | None, g: jax.Array, experts: jax.Array, *arrays: jax.Array) -> Any:
         moe = functools.partial(lt.moe, recipe=recipe, implementation="cuda")
         return _step(lambda x, *rest: moe(x, experts, *rest), g, *arrays)
 
     dense = functools.partial(_step, functools.partial(models.swiglu, jnp.dot))
-    many_rows = (_normal(seed, (tokens * top, width)) for seed in (6, 7))
+    many_rows = (normal(seed, (tokens * top, width)) for seed in (6, 7))
     programs = {"dense": (dense, *many_rows, *(w[0] for w in arrays[2:]))}
     programs |= {str(x): (functools.partial(ours, x), g, experts, *arrays) for x in targets}
     contestants, mib = {}, {}
@@ -110,45 +113,53 @@ def _layer_rows(
             memory.temp_size_in_bytes,
         )
         mib[key] = sum(sizes) / 2**20
-    want = _last_token(experts, *arrays)
+    want = last_token(experts, *arrays)
     for recipe in targets:
-        _check(name, warm_up(contestants[str(recipe)])[0][-1], want, 0.1 if recipe else 0.01)
+        check(name, warm_up(contestants[str(recipe)])[0][-1], want, 0.1 if recipe else 0.01)
 
-    times = _medians(contestants)
+    times = medians(contestants)
     for recipe, target in targets.items():
         key = str(recipe)
         cells = f"{times[key]:.0f}", against_target(times["dense"] / times[key], target)
         title = f"{name} with gradients, {recipe or 'bfloat16'}"
         yield f"| {title} | {' | '.join(cells)} | {mib[key]:.0f} / {mib['dense']:.0f} |"
         if profile:
-            yield from _profile_rows(contestants[key])
+            yield from profile_rows(contestants[key])
 
 
 def _decoding_rows(shape: tuple[int, ...], profile: bool) -> Iterator[str]:
     """The peer is the time that it takes to read the chosen experts."""
-    experts, (x, weights, *matrices) = _layer(_DECODED_TOKENS, *shape)
-    contestant = _jitted(
+    experts, (x, weights, *matrices) = random_layer(_DECODED_TOKENS, *shape)
+    contestant = jitted(
         functools.partial(lt.moe, implementation="cuda"), x, experts, weights, *matrices
     )
-    _check("decoding", warm_up(contestant)[-1], _last_token(experts, x, weights, *matrices), 0.01)
-    time = _medians({"ours": contestant})["ours"]
+    check("decoding", warm_up(contestant)[-1], last_token(experts, x, weights, *matrices), 0.01)
+    time = medians({"ours": contestant})["ours"]
     reading = len(np.unique(experts)) * sum(w[0].nbytes for w in matrices) / _BYTES_PER_MICROSECOND
     speedup = against_target(reading / time, _DECODING_TARGET)
     yield f"| Qwen3 decoding {_DECODED_TOKENS} tokens | {time:.0f} | {speedup} | |"
     if profile:
-        yield from _profile_rows(contestant)
+        yield from profile_rows(contestant)
+
+
+def _gated_row(tokens: int, width: int, hidden: int, target: float | None) -> str:
+    _, (x, _, *stacks) = random_layer(tokens, 1, 1, width, hidden)
+    arrays = x, *(stack[0] for stack in stacks)
+    spellings = {"XLA": functools.partial(models.swiglu, jnp.dot), "ours": lt.gated_mlp}
+    contestants = {name: jitted(function, *arrays) for name, function in spellings.items()}
+    want = last_token(np.zeros((1, 1), int), x, np.ones((1, 1)), *stacks)
+    check("gated_mlp", warm_up(contestants["ours"])[-1], want, 0.01)
+    times, fused = medians(contestants), "b_gate" in lt.explain(lt.gated_mlp, *arrays)[0].fused
+    speedup = against_target(times["XLA"] / times["ours"], target)
+    cells = f"{times['XLA']:.0f}", speedup, "yes" if fused else "no"
+    return f"| {tokens} x {width} x {hidden} | {' | '.join(cells)} |"
 
 
 def _shares(groups: int) -> np.ndarray:
     return np.random.default_rng(1).dirichlet([4.0] * groups)
 
 
-@functools.partial(jax.jit, static_argnums=(1, 2))
-def _normal(seed: int, shape: tuple[int, ...], deviation: float = 1.0) -> jax.Array:
-    return jax.random.normal(jax.random.key(seed, impl="rbg"), shape, BF16) * deviation
-
-
-def _layer(
+def random_layer(
     tokens: int, top: int, count: int, width: int, hidden: int
 ) -> tuple[jax.Array, list[Any]]:
     """Distinct experts for each token, drawn with uneven shares, and `moe`'s other arguments."""
@@ -157,13 +168,11 @@ def _layer(
     experts = jnp.asarray(np.argsort(-scores)[:, :top].astype(np.int32))
     weights = jnp.asarray(rng.dirichlet([4.0] * top, tokens).astype(F32))
     shapes = (count, width, hidden), (count, width, hidden), (count, hidden, width)
-    matrices = [
-        _normal(seed, shape, shape[1] ** -0.5) for seed, shape in enumerate(shapes, start=1)
-    ]
-    return experts, [_normal(0, (tokens, width)), weights, *matrices]
+    matrices = [normal(seed, shape, shape[1] ** -0.5) for seed, shape in enumerate(shapes, start=1)]
+    return experts, [normal(0, (tokens, width)), weights, *matrices]
 
 
-def _last_token(experts: jax.Array, x: jax.Array, weights: jax.Array, *matrices: jax.Array) -> Any:
+def last_token(experts: jax.Array, x: jax.Array, weights: jax.Array, *matrices: jax.Array) -> Any:
     token, total = np.asarray(x[-1], F32), 0
     for expert, weight in zip(np.asarray(experts[-1]), np.asarray(weights[-1]), strict=True):
         w_gate, w_up, w_down = (np.asarray(w[expert], F32) for w in matrices)
@@ -177,31 +186,9 @@ def _step(function: Callable[..., jax.Array], cotangent: jax.Array, *arrays: jax
     return out, *backward(cotangent)
 
 
-def _jitted(function: Callable[..., Any], *arguments: Any) -> Contestant:
-    return Contestant(functools.partial(jax.jit(function), *arguments), jax.block_until_ready)
-
-
 def _in_torch(x: jax.Array, w: jax.Array, sizes: np.ndarray) -> Contestant:
     import torch
 
     ends = torch.tensor(np.cumsum(sizes), dtype=torch.int32, device="cuda")
     start = functools.partial(torch._grouped_mm, torch.from_dlpack(x), torch.from_dlpack(w), ends)
     return Contestant(start, lambda out: torch.cuda.synchronize() or out)
-
-
-def _check(name: str, got: jax.Array, want: np.ndarray, tolerance: float) -> None:
-    error = np.linalg.norm(np.asarray(got, F32) - want) / np.linalg.norm(want)
-    if not error <= tolerance:
-        raise AssertionError(f"{name} is wrong: its relative error is {error:.1e}")
-
-
-def _medians(contestants: dict[str, Contestant]) -> dict[str, float]:
-    for contestant in contestants.values():
-        warm_up(contestant)
-    times = take_turns(contestants, _ROUNDS, _SECONDS)
-    return {name: statistics.median(each) for name, each in times.items()}
-
-
-def _profile_rows(contestant: Contestant) -> Iterator[str]:
-    for kernel, time in kernels.profile(contestant).items():
-        yield f"| `{kernel[:60]}` | {time:.0f} | | |"

@@ -174,6 +174,7 @@ RACES = [
             (m, n, k),
             jnp.int8,
             _SCALED_INT8,
+            1.15,
             options=_TN | {"out_dtype": BF16},
             extras={"a_scale": (m, 1), "b_scale": (n, 1)},
         )

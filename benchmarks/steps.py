@@ -12,7 +12,6 @@ import jax.numpy as jnp
 import jax_ltgemm as lt
 from benchmarks import models
 from benchmarks.models import HIDDEN, WIDTH
-from jax_ltgemm.linen import quantize_weights
 
 TOKENS = 8192
 XLA, FLAX = "XLA", "Flax's FP8"
@@ -122,18 +121,6 @@ def _swiglu(name: str, targets: dict[str, Targets], gated: dict[str | None, Targ
     return _in_fp8(name, models.swiglu, models.SWIGLU_SHAPES, targets, gated=gated)
 
 
-def _served(tokens: int) -> Step:
-    def entry(recipe: str) -> Entry:
-        def store(w: jax.Array) -> lt.Quantized:
-            return quantize_weights({"kernel": w}, recipe)["kernel"]
-
-        return Entry(functools.partial(_insist, recipe=recipe), {XLA: 1.4}, store)
-
-    name, shapes = f"FP8 serving, {tokens} tokens", [(tokens, WIDTH), (WIDTH, HIDDEN)]
-    ours = {recipe: entry(recipe) for recipe in RECIPES}
-    return Step(name, shapes, jnp.dot, ours, tolerance=0.05, trains=False, copies=16)
-
-
 STEPS = [
     _linear(768, 3072),
     _linear(4096, 16384),
@@ -158,7 +145,6 @@ STEPS = [
         {"fp8_tensor": {XLA: 1.44, FLAX: 1.08}},
         gated={"fp8_tensor": {XLA: 1.55}, "fp8_row": {}, "fp8_block": {}},
     ),
-    _served(16),
     # Where FP8 stops paying.
     *(
         _in_fp8(f"linear {k} to {n}, {tokens} tokens", models.linear, [(k, n)], {}, tokens)

@@ -16,15 +16,21 @@ from jax.interpreters import mlir
 
 import jax_ltgemm as lt
 from jax_ltgemm._backends import devices, select
+from jax_ltgemm._backends.grouped import call as grouped_call
+from jax_ltgemm._backends.weight_only import call as weight_only_call
 from jax_ltgemm._gemm.lowering import lower_elsewhere, lower_for_cuda
 from jax_ltgemm._gemm.primitive import gemm_p
 from jax_ltgemm._quantize import call as quantizer_call
 from jax_ltgemm._quantize.lowering import lower as lower_quantizer
 from jax_ltgemm._quantize.primitive import quantize_p
-from jax_ltgemm._ragged import call as ragged_call
 from jax_ltgemm._ragged import lowering as ragged_lowering
 from jax_ltgemm._ragged.primitive import ragged_p
-from tests.support import emulated_cublaslt, emulated_grouped, emulated_quantizer
+from tests.support import (
+    emulated_cublaslt,
+    emulated_grouped,
+    emulated_quantizer,
+    emulated_weight_only,
+)
 
 if jax.__version_info__ < (0, 11):
     # XLA's older code generator compiles these tests in two thirds of the time.
@@ -74,13 +80,16 @@ def _lower_on_the_cpu(as_for_cuda):
 
 @contextlib.contextmanager
 def planner_on_the_cpu(launch=emulated_cublaslt.launch):
-    """Lowers for the CPU as for an H100, with emulators in place of cuBLASLt and our kernel."""
+    """Lowers for the CPU as for an H100, with emulators in place of cuBLASLt and our kernels."""
     _lower_on_the_cpu(as_for_cuda=True)
     try:
         with (
-            mock.patch.object(select, "BACKENDS", (emulated_cublaslt.backend(launch),)),
+            mock.patch.object(
+                select, "BACKENDS", (*select.BACKENDS[:-1], emulated_cublaslt.backend(launch))
+            ),
             mock.patch.object(quantizer_call, "launch", emulated_quantizer.launch),
-            mock.patch.object(ragged_call, "launch", emulated_grouped.launch),
+            mock.patch.object(grouped_call, "launch", emulated_grouped.launch),
+            mock.patch.object(weight_only_call, "launch", emulated_weight_only.launch),
             mock.patch.object(devices, "current_device", lambda: devices.ASSUMED_H100),
         ):
             yield

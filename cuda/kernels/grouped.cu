@@ -1,4 +1,5 @@
-// The grouped matrix product for Hopper. `jax_ltgemm/_ragged/call.py` documents the buffers.
+// The grouped matrix product for Hopper. `jax_ltgemm/_backends/grouped/call.py` documents the
+// buffers.
 //
 //   Ragged rows:  out[rows of g] = epilogue(a[rows of g] @ b[g])     forward, and input gradient
 //   Ragged K:     out[g] = a[rows of g].T @ b[rows of g]             weight gradient
@@ -9,10 +10,10 @@
 //
 // These macros select a variant. The flags are 0 or 1.
 //
-//   A_TYPE, B_TYPE, OUT_TYPE   bf16, f16, e4m3 or e5m2 for the operands; bf16, f16 or f32.
-//   EIGHT_BIT                  The operands are FP8.
+//   A_TYPE, B_TYPE, OUT_TYPE   bf16, f16, e4m3, e5m2 or s8 for the operands; bf16, f16 or f32.
+//   EIGHT_BIT, INTEGERS        The operands are FP8 or int8; they are int8.
 //   RAGGED_K                   Which of the two products above.
-//   B_HAS_K_FIRST              b is [K, N] and not [N, K]. FP8 does not allow it.
+//   B_HAS_K_FIRST              b is [K, N] and not [N, K]. 8-bit types do not allow it.
 //   CLUSTER_SIZE               With 2, a pair of blocks shares the loads of `a`.
 //   PROMOTE                    Sums each 128 of K on its own, and adds those sums in float32.
 //   BLOCK_SCALES               Scales each of those sums first.
@@ -24,21 +25,24 @@
 #include "kernels/grouped.h"
 #include "kernels/grouped_tiles.cuh"
 #include "kernels/hopper.cuh"
+#include "kernels/numbers.cuh"
 
 using namespace hopper;
 using namespace ltgemm::grouped;
+using namespace numbers;
 
-#define QUOTE_EXPANDED(name) #name
-#define QUOTE(name) QUOTE_EXPANDED(name)
-#if EIGHT_BIT
-#define WGMMA_TYPES "k32.f32." QUOTE(A_TYPE) "." QUOTE(B_TYPE)
-#define WGMMA_TRANSPOSES ""
+// Floating multiplies end with a sign for each operand. 16-bit ones then have a 1 for each operand
+// whose boxes have K along their rows' index, and not within a row.
+#if INTEGERS
+#define WGMMA_TYPES "k32.s32.s8.s8"
+#define WGMMA_OPTIONS ""
+#elif EIGHT_BIT
+#define WGMMA_TYPES "k32.f32." HOPPER_QUOTE(A_TYPE) "." HOPPER_QUOTE(B_TYPE)
+#define WGMMA_OPTIONS ", 1, 1"
 #else
-#define WGMMA_TYPES "k16.f32." QUOTE(A_TYPE) "." QUOTE(B_TYPE)
-#define WGMMA_TRANSPOSES ", " QUOTE(RAGGED_K) ", " QUOTE(B_HAS_K_FIRST)
+#define WGMMA_TYPES "k16.f32." HOPPER_QUOTE(A_TYPE) "." HOPPER_QUOTE(B_TYPE)
+#define WGMMA_OPTIONS ", 1, 1, " HOPPER_QUOTE(RAGGED_K) ", " HOPPER_QUOTE(B_HAS_K_FIRST)
 #endif
-
-enum OutType { bf16, f16, f32 };
 
 constexpr int kStageK = EIGHT_BIT ? 128 : 64;  // The elements of K in a stage.
 constexpr int kMultipliesPerStage = 4;
@@ -157,13 +161,20 @@ __device__ Descriptor Operand(Address boxes, bool has_k_first, int i) {
 
 // Sums over the tile's K in the tensor cores, while keeping one stage's multiplies in flight.
 __device__ void Multiply(const Tile& tile, int warpgroup, Stage& stage, Sums& sums) {
+#if INTEGERS
+#define SUM_CONSTRAINT "+r"
+  int totals[kSums] = {};
+#else
+#define SUM_CONSTRAINT "+f"
+  Sums& totals = sums;
+#endif
   Stage previous = stage;
   for (int k = tile.k_begin; k < tile.k_end; k += kStageK, ++stage.count) {
     stage.WaitUntilFilled();
     BeginMultiplies();
 #pragma unroll
     for (int i = 0; i < kMultipliesPerStage; ++i) {
-      HOPPER_MULTIPLY_256(WGMMA_TYPES, WGMMA_TRANSPOSES, sums,
+      HOPPER_MULTIPLY_256(WGMMA_TYPES, WGMMA_OPTIONS, SUM_CONSTRAINT, totals,
                           Operand(stage.A(warpgroup), RAGGED_K, i),
                           Operand(stage.B(0), B_HAS_K_FIRST, i), k > tile.k_begin || i > 0);
     }
@@ -173,16 +184,16 @@ __device__ void Multiply(const Tile& tile, int warpgroup, Stage& stage, Sums& su
     previous = stage;
   }
   WaitForMultiplies<0>();
-  Settle(sums);
+  Settle(totals);
   previous.Release();
+#pragma unroll
+  for (int i = 0; i < kSums; ++i) sums[i] = totals[i];
 }
 
 // The same for FP8 with more precision. The tensor cores keep only about 14 bits of an FP8 sum, so
 // each stage is summed on its own and added in float32. The registers have room for half of a
 // stage's sums. While one warpgroup adds those, the other keeps the tensor cores busy.
 __device__ void MultiplyAndPromote(const Tile& tile, int warp, Stage& stage, Sums& sums) {
-#pragma unroll
-  for (float& sum : sums) sum = 0;
   for (int k = tile.k_begin; k < tile.k_end; k += kStageK, ++stage.count) {
     stage.WaitUntilFilled();
 #pragma unroll
@@ -191,7 +202,7 @@ __device__ void MultiplyAndPromote(const Tile& tile, int warp, Stage& stage, Sum
       BeginMultiplies();
 #pragma unroll
       for (int i = 0; i < kMultipliesPerStage; ++i) {
-        HOPPER_MULTIPLY_128(WGMMA_TYPES, WGMMA_TRANSPOSES, part,
+        HOPPER_MULTIPLY_128(WGMMA_TYPES, WGMMA_OPTIONS, part,
                             Operand(stage.A(warp / 4), RAGGED_K, i),
                             Operand(stage.B(2 * half), B_HAS_K_FIRST, i), i > 0);
       }
@@ -226,27 +237,11 @@ __device__ void SkipStages(const Tile& tile, Stage& stage) {
 
 // ---- The epilogue.
 
-// Rounds two values to a 16-bit OUT_TYPE, and packs them into a word.
-__device__ unsigned Pack(float low, float high) {
-  unsigned pair;
-  if constexpr (OUT_TYPE == f16) {
-    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
-  } else {
-    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
-  }
-  return pair;
-}
-
 // Rounds both values to OUT_TYPE, as if they had been stored and loaded again.
 __device__ void Round(float& low, float& high) {
-  if constexpr (OUT_TYPE == f16) {
-    asm("{ .reg .b16 low, high; mov.b32 {low, high}, %2;"
-        "cvt.f32.f16 %0, low; cvt.f32.f16 %1, high; }"
-        : "=f"(low), "=f"(high)
-        : "r"(Pack(low, high)));
-  } else if constexpr (OUT_TYPE == bf16) {
-    const unsigned pair = Pack(low, high);
-    low = __uint_as_float(pair << 16), high = __uint_as_float(pair & 0xffff0000);
+  if constexpr (OUT_TYPE != f32) {
+    const float2 rounded = Unpack<OUT_TYPE>(Pack<OUT_TYPE>(low, high));
+    low = rounded.x, high = rounded.y;
   }
 }
 
@@ -280,7 +275,8 @@ __device__ void StoreRows(const Result& result, int n, const Tile& tile, int war
       if constexpr (OUT_TYPE == f32) {
         asm volatile("st.shared.v2.f32 [%0], {%1, %2};" ::"r"(to), "f"(low), "f"(high) : "memory");
       } else {
-        asm volatile("st.shared.b32 [%0], %1;" ::"r"(to), "r"(Pack(low, high)) : "memory");
+        asm volatile("st.shared.b32 [%0], %1;" ::"r"(to), "r"(Pack<OUT_TYPE>(low, high))
+                     : "memory");
       }
     }
     PublishToTma();
@@ -364,7 +360,6 @@ class Epilogue {
 __device__ void MultiplyTiles(const Arguments& arguments, int warp, Stage stage) {
   const int warpgroup = warp / 4;
   const Address boxes = stage.memory + kStoreOffset + warp * 2 * kStoreBytes;
-  Sums sums;
   Tiles tiles(arguments);
   for (Tile tile; tiles.Next(tile);) {
     const int warp_row = tile.row + warp * kStoreRows;
@@ -382,6 +377,7 @@ __device__ void MultiplyTiles(const Arguments& arguments, int warp, Stage stage)
       continue;
     }
     const Epilogue epilogue(arguments, tile, warp_row);
+    Sums sums = {};
     if constexpr (PROMOTE) {
       MultiplyAndPromote(tile, warp, stage, sums);
     } else {

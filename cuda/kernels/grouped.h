@@ -1,6 +1,8 @@
 // What the grouped product's kernel and its host code must agree on. NVRTC compiles this header
-// too, and has no standard library, so it includes nothing.
+// too, and has no standard library, so it includes only our own.
 #pragma once
+
+#include "kernels/tensor_map.h"
 
 namespace ltgemm::grouped {
 
@@ -24,15 +26,13 @@ constexpr int kBarrierOffset = kStoreOffset + kMultiplyingWarps * 2 * kStoreByte
 constexpr int kScaleOffset = kBarrierOffset + 2 * kStages * 8;
 constexpr int kSharedBytes = kScaleOffset + kStages * kScalesPerStage * 4;
 
-// A CUtensorMap with the three axes (column, row, matrix).
+// Our tensor maps have the three axes (column, row, matrix).
 //
 // With a ragged K, a box of an operand must stop at its group's last row, or the next group would
 // be summed too. Such an operand's axes are (column, y, z), where y < 64 and (y, z) is row y + z. A
 // box that starts at y = n - 64 then has only n rows within bounds, which are the n from row z on.
 // TMA fills the rest of the box with zeros.
-struct alignas(64) TensorMap {
-  char bytes[128];
-};
+using ltgemm::TensorMap;
 
 struct Result {
   TensorMap map;

@@ -1,23 +1,14 @@
 #include "ops/grouped.h"
 
 #include <cstring>
-#include <initializer_list>
 
 #include "jit/loader.h"
 #include "jit/tensor_map.h"
 #include "kernels/grouped.h"
+#include "ops/arrays.h"
 
 namespace ltgemm {
 namespace {
-
-// The kernel's indices are 32-bit, and run a little past the end of an axis.
-constexpr int64_t kMaxLength = int64_t{1} << 30;
-
-struct Array : Buffer {
-  void* pointer = nullptr;
-
-  const float* floats() const { return static_cast<const float*>(pointer); }
-};
 
 // The attributes and buffers of one call.
 struct GroupedCall {
@@ -30,10 +21,7 @@ struct GroupedCall {
   bool RaggedK() const { return out.rank == 3; }
 };
 
-constexpr struct {
-  std::string_view name;
-  Array GroupedCall::* member;
-} kBuffers[] = {
+constexpr NamedArray<GroupedCall> kBuffers[] = {
     {"a", &GroupedCall::a},
     {"b", &GroupedCall::b},
     {"b_gate", &GroupedCall::b_gate},
@@ -48,25 +36,12 @@ constexpr struct {
     {"preactivation", &GroupedCall::preactivation},
 };
 
-constexpr struct {
-  std::string_view name, ptx;
-} kPtxTypes[] = {
-    {"bfloat16", "bf16"},      {"float16", "f16"},      {"float32", "f32"},
-    {"float8_e4m3fn", "e4m3"}, {"float8_e5m2", "e5m2"},
-};
-
 void Require(bool condition, const char* what) {
   if (!condition) throw Failure(std::string("the grouped product's ") + what);
 }
 
-bool Has(const Array& array, std::string_view type, std::initializer_list<int64_t> shape) {
-  return array && array.type->name == type &&
-         std::equal(shape.begin(), shape.end(), array.dims, array.dims + array.rank);
-}
-
 bool IsLike(const Array& array, const Array& other) {
-  return array.type == other.type &&
-         std::equal(array.dims, array.dims + array.rank, other.dims, other.dims + other.rank);
+  return array.type == other.type && array.HasShapeOf(other);
 }
 
 // Checks every buffer that the kernel will touch, and returns its arguments without the maps.
@@ -78,38 +53,38 @@ grouped::Arguments CheckedArguments(const GroupedCall& call) {
   for (const int64_t length : {groups, m, n, k}) {
     Require(0 < length && length <= kMaxLength, "axes need lengths from 1 to 2**30");
   }
-  Require(Has(call.bounds, "int32", {groups + 1}) && a.type->bytes == b.type->bytes,
+  Require(call.bounds.Has("int32", {groups + 1}) && a.type->bytes == b.type->bytes,
           "types do not agree");
   const std::string_view b_type = b.type->name;
-  Require(call.RaggedK() ? call.b_has_k_first && a.columns() == m && Has(b, b_type, {k, n}) &&
+  Require(call.RaggedK() ? call.b_has_k_first && a.columns() == m && b.Has(b_type, {k, n}) &&
                                out.dims[0] == groups
                          : out.rank == 2 && a.rows() == m &&
-                               (call.b_has_k_first ? Has(b, b_type, {groups, k, n})
-                                                   : Has(b, b_type, {groups, n, k})),
+                               (call.b_has_k_first ? b.Has(b_type, {groups, k, n})
+                                                   : b.Has(b_type, {groups, n, k})),
           "operands do not fit its result");
 
-  auto blocks = [](int64_t length) { return (length - 1) / grouped::kScaleBlock + 1; };
-  Require(!call.bias || Has(call.bias, "float32", {groups, n}), "bias does not fit");
-  Require(!call.row_scale || (Has(call.row_scale, "float32", {m}) &&
-                              Has(call.column_scale, "float32", {groups, n})),
+  auto blocks = [](int64_t length) { return CeilDiv(length, grouped::kScaleBlock); };
+  Require(!call.bias || call.bias.Has("float32", {groups, n}), "bias does not fit");
+  Require(!call.row_scale ||
+              (call.row_scale.Has("float32", {m}) && call.column_scale.Has("float32", {groups, n})),
           "scales do not fit");
-  Require(!call.a_blocks || (call.promote && Has(call.a_blocks, "float32", {blocks(k), m}) &&
-                             Has(call.b_blocks, "float32", {groups, blocks(n), blocks(k)})),
+  Require(!call.a_blocks || (call.promote && call.a_blocks.Has("float32", {blocks(k), m}) &&
+                             call.b_blocks.Has("float32", {groups, blocks(n), blocks(k)})),
           "block scales do not fit");
-  Require(!call.b_gate || (IsLike(call.b_gate, b) && Has(call.out_scale, "float32", {m}) &&
+  Require(!call.b_gate || (IsLike(call.b_gate, b) && call.out_scale.Has("float32", {m}) &&
                            !call.bias && !call.row_scale && !call.a_blocks),
           "gate does not fit");
   Require(!call.preactivation || IsLike(call.preactivation, out), "results do not agree");
   Require(call.cluster_size == 1 || call.cluster_size == 2, "clusters have 1 or 2 blocks");
 
   grouped::Arguments arguments = {};
-  arguments.bounds = static_cast<const int*>(call.bounds.pointer);
-  arguments.bias = call.bias.floats();
-  arguments.row_scale = call.row_scale.floats();
-  arguments.column_scale = call.column_scale.floats();
-  arguments.out_scale = call.out_scale.floats();
-  arguments.a_blocks = call.a_blocks.floats();
-  arguments.b_blocks = call.b_blocks.floats();
+  arguments.bounds = call.bounds.As<int>();
+  arguments.bias = call.bias.As<float>();
+  arguments.row_scale = call.row_scale.As<float>();
+  arguments.column_scale = call.column_scale.As<float>();
+  arguments.out_scale = call.out_scale.As<float>();
+  arguments.a_blocks = call.a_blocks.As<float>();
+  arguments.b_blocks = call.b_blocks.As<float>();
   arguments.groups = groups, arguments.m = m, arguments.n = n, arguments.k = k;
   return arguments;
 }
@@ -119,14 +94,10 @@ grouped::Arguments CheckedArguments(const GroupedCall& call) {
 grouped::TensorMap Map(const Array& array, int box_rows, bool stops_at_group_end = false) {
   grouped::TensorMap result = {};
   if (!array) return result;
-  const int64_t row_bytes = array.columns() * array.type->bytes;
-  TensorView view{array.pointer,
-                  array.type->bytes,
-                  {array.columns(), array.rows(), array.rank == 3 ? array.dims[0] : 1},
-                  {row_bytes, array.rows() * row_bytes}};
+  TensorView view = ViewOf(array);
   if (stops_at_group_end) {
     view.sizes = {array.columns(), box_rows, array.rows()};
-    view.strides = {row_bytes, row_bytes};
+    view.strides[1] = view.strides[0];
   }
   const CUtensorMap map = MakeTensorMap(view, box_rows);
   static_assert(sizeof map == sizeof result);
@@ -135,31 +106,27 @@ grouped::TensorMap Map(const Array& array, int box_rows, bool stops_at_group_end
 }
 
 grouped::Result MapResult(const Array& array) {
-  return {Map(array, grouped::kStoreRows), static_cast<char*>(array.pointer)};
+  return {Map(array, grouped::kStoreRows), array.As<char>()};
 }
 
 Macros ChooseVariant(const GroupedCall& call) {
-  auto ptx = [](const Array& array) { return FindRow(kPtxTypes, array.type->name, "type").ptx; };
-  auto flag = [](bool value) { return value ? "1" : "0"; };
-  const std::pair<std::string, std::string_view> values[] = {
-      {"A_TYPE=", ptx(call.a)},
-      {"B_TYPE=", ptx(call.b)},
-      {"OUT_TYPE=", ptx(call.out)},
-      {"EIGHT_BIT=", flag(call.a.type->bytes == 1)},
-      {"RAGGED_K=", flag(call.RaggedK())},
-      {"B_HAS_K_FIRST=", flag(call.b_has_k_first)},
-      {"CLUSTER_SIZE=", call.cluster_size == 2 ? "2" : "1"},
-      {"PROMOTE=", flag(call.promote)},
-      {"BLOCK_SCALES=", flag(bool(call.a_blocks))},
-      {"SCALES=", flag(bool(call.row_scale))},
-      {"BIAS=", flag(bool(call.bias))},
-      {"ACTIVATION=", call.activation},
-      {"PREACTIVATION=", flag(bool(call.preactivation))},
-      {"GATED=", flag(bool(call.b_gate))},
+  return {
+      Define("A_TYPE", KernelType(call.a)),
+      Define("B_TYPE", KernelType(call.b)),
+      Define("OUT_TYPE", KernelType(call.out)),
+      Define("EIGHT_BIT", call.a.type->bytes == 1),
+      Define("INTEGERS", call.a.type->name == "int8"),
+      Define("RAGGED_K", call.RaggedK()),
+      Define("B_HAS_K_FIRST", call.b_has_k_first),
+      Define("CLUSTER_SIZE", call.cluster_size),
+      Define("PROMOTE", call.promote),
+      Define("BLOCK_SCALES", bool(call.a_blocks)),
+      Define("SCALES", bool(call.row_scale)),
+      Define("BIAS", bool(call.bias)),
+      Define("ACTIVATION", call.activation),
+      Define("PREACTIVATION", bool(call.preactivation)),
+      Define("GATED", bool(call.b_gate)),
   };
-  Macros macros;
-  for (const auto& [name, value] : values) macros.push_back(name + std::string(value));
-  return macros;
 }
 
 }  // namespace
@@ -172,9 +139,7 @@ void RunGrouped(const FfiCall& ffi) {
   call.b_has_k_first = ffi.Integer("b_has_k_first");
   call.promote = ffi.Integer("promote");
   call.cluster_size = ffi.Integer("cluster_size");
-  ffi.ForEachBuffer([&](std::string_view name, Buffer buffer, void* pointer) {
-    call.*FindRow(kBuffers, name, "buffer").member = {buffer, pointer};
-  });
+  ReadArrays(ffi, kBuffers, call);
 
   grouped::Arguments arguments = CheckedArguments(call);
   arguments.a = Map(call.a, grouped::kLoadRows, call.RaggedK());

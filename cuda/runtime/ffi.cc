@@ -14,9 +14,11 @@ constexpr Type kTypes[] = {
     {"complex128", DataType::C128, CUDA_C_64F, 16},
     {"float8_e4m3fn", DataType::F8E4M3FN, CUDA_R_8F_E4M3, 1},
     {"float8_e5m2", DataType::F8E5M2, CUDA_R_8F_E5M2, 1},
+    {"float8_e8m0fnu", DataType::F8E8M0FNU, CUDA_R_8U, 1},  // cuBLASLt never sees this one.
     {"int8", DataType::S8, CUDA_R_8I, 1},
     {"int32", DataType::S32, CUDA_R_32I, 4},
     {"uint8", DataType::U8, CUDA_R_8U, 1},
+    {"uint32", DataType::U32, CUDA_R_32U, 4},
 };
 
 }  // namespace

@@ -16,7 +16,7 @@ from jax_ltgemm._api.linear import Layer, apply_layer, check_input, check_layer,
 from jax_ltgemm._api.options import Options, check_options
 from jax_ltgemm._api.run import run
 from jax_ltgemm._core.activations import Activation, ActivationLike, Elementwise
-from jax_ltgemm._core.dtypes import BF16, F16, F32, I32, as_weakly_typed, at_least_f32
+from jax_ltgemm._core.dtypes import BF16, F16, F32, I32, SIXTEEN_BIT, as_weakly_typed, at_least_f32
 from jax_ltgemm._core.problem import Implementation
 from jax_ltgemm._core.tuning import Tuning
 from jax_ltgemm._fp8.recipe import RecipeLike
@@ -166,33 +166,33 @@ def gated_mlp(
 
 
 def _gated_mlp(x: jax.Array, gate: Layer, up: Layer, down: Layer, options: Options) -> jax.Array:
-    """Under a recipe, the quantiser does the gating if it can. `_fp8/gated.py` explains how."""
+    """The first product applies the gate if it can. Under a recipe, see `_fp8/gated.py`."""
     activation, last = options.activation, options.without_activation()
     first = last.for_hidden_layer()
     gate_in_quantizer = options.recipe is not None and isinstance(activation, Activation)
 
-    if (
-        gate_in_quantizer
-        and isinstance(gate.weight, jax.Array)
-        and _is_like(up.weight, gate.weight)
-    ):
+    if _can_share_a_product(options, x, gate.weight, up.weight):
+        assert isinstance(gate.weight, jax.Array)
         both = layer_product(x, up, first).with_operands_like("b", b_gate=gate.weight)
-        hidden, x_up, x_gate = run(both.with_problem(hidden_activation=activation))
+        hidden, *projections = run(both.with_problem(hidden_activation=activation))
     else:
-        x_up, x_gate = (apply_layer(x, layer, first) for layer in (up, gate))
-        hidden = _gate(activation, x_up, x_gate)
+        projections = [apply_layer(x, layer, first) for layer in (up, gate)]
+        hidden = _gate(activation, *projections)
 
     product = layer_product(hidden, down, last)
-    if gate_in_quantizer and x_up.dtype == x_gate.dtype:
+    if gate_in_quantizer and projections[0].dtype == projections[1].dtype:
         # The last product quantises these two in place of `hidden`, which carries the derivative.
-        x_up, x_gate = lax.stop_gradient((x_up, x_gate))
+        x_up, x_gate = lax.stop_gradient(projections)
         product = product.with_operands_like("a", a_up=x_up, a_gate=x_gate)
         product = product.with_problem(hidden_activation=activation)
     return run(product)[0]
 
 
-def _is_like(weight: Weight, other: jax.Array) -> bool:
-    return isinstance(weight, jax.Array) and jax.typeof(weight) == jax.typeof(other)
+def _can_share_a_product(options: Options, x: jax.Array, gate: Weight, up: Weight) -> bool:
+    if isinstance(gate, Frozen) or isinstance(up, Frozen) or jax.typeof(gate) != jax.typeof(up):
+        return False
+    is_16_bit = x.dtype == up.dtype and x.dtype in SIXTEEN_BIT
+    return isinstance(options.activation, Activation) and (bool(options.recipe) or is_16_bit)
 
 
 def _gate(activation: Elementwise | None, up: jax.Array, gate: jax.Array) -> jax.Array:

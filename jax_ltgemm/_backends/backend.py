@@ -28,6 +28,7 @@ class Backend(Generic[Plan]):
         plan: Decides how to run one device's product, or raises `NoKernel`.
         execute: Emits the operations of a plan, and returns what `reference.gemm` would.
         describe: Gives a plan's row in `explain`.
+        applies: Whether it is meant for this kind of product at all. If not, it gives no reason.
     """
 
     implementations: tuple[str, ...]
@@ -35,3 +36,4 @@ class Backend(Generic[Plan]):
     plan: Callable[[Problem, Operands, Device], Plan]
     execute: Callable[[Plan], list[jax.Array]]
     describe: Callable[[Plan], Record]
+    applies: Callable[[Problem, Operands], bool] = lambda problem, operands: True

@@ -38,6 +38,7 @@ class Device:
     query_workspaces: Callable[[Any], list[int]] | None = None
     check_compiler: Callable[[], str] = lambda: ""
     others: tuple["Device", ...] = ()
+    multiprocessors: int = 132
 
     def __str__(self) -> str:
         return f"{' and '.join(m.name for m in self.models)} with cuBLAS {dotted(self.cublas)}"
@@ -158,7 +159,12 @@ def _open(gpu: jax.Device) -> Device:
     query_workspaces = functools.partial(_query_workspaces, extension, gpu.local_hardware_id)
     check_compiler = functools.partial(extension.check_compiler, "sm_{}{}".format(*capability))
     return Device(
-        gpu.device_kind, capability, cublas, query_workspaces, functools.cache(check_compiler)
+        gpu.device_kind,
+        capability,
+        cublas,
+        query_workspaces,
+        functools.cache(check_compiler),
+        multiprocessors=gpu.core_count,
     )
 
 

@@ -10,13 +10,16 @@ from jax_ltgemm._backends import devices, int8
 from jax_ltgemm._backends.backend import Backend, NoKernel
 from jax_ltgemm._backends.cublaslt import CUBLASLT
 from jax_ltgemm._backends.devices import Device
+from jax_ltgemm._backends.grouped.dense import GROUPED_BACKEND
 from jax_ltgemm._backends.known_faults import INT8
 from jax_ltgemm._backends.record import Report, describe_fallback
+from jax_ltgemm._backends.weight_only import widening
+from jax_ltgemm._backends.weight_only.kernel import WEIGHT_ONLY_BACKEND
 from jax_ltgemm._core import reference
 from jax_ltgemm._core.problem import Operands, Problem, contracted, sizes_of
 
 # In order of preference.
-BACKENDS: tuple[Backend[Any], ...] = (CUBLASLT,)
+BACKENDS: tuple[Backend[Any], ...] = (WEIGHT_ONLY_BACKEND, GROUPED_BACKEND, CUBLASLT)
 
 
 def choose(problem: Problem, operands: Operands, device: Device) -> tuple[Backend[Any], Any]:
@@ -27,7 +30,7 @@ def choose(problem: Problem, operands: Operands, device: Device) -> tuple[Backen
     targets = [device, *device.models] if problem.implementation and device.others else [device]
     reasons: dict[Backend[Any], str] = {}
     for target in targets:
-        for backend in _allowed(problem):
+        for backend in _allowed(problem, operands):
             try:
                 if reason := backend.declines(problem, operands):
                     raise NoKernel(reason)
@@ -45,7 +48,7 @@ def why_only_xla(problem: Problem, operands: Operands) -> str | None:
         return "the product is empty"
     if not problem.insists_on_a_kernel and not contracted(operands, problem.out_axes):
         return "it is an outer product, which XLA can fuse into its neighbours"
-    reasons = [backend.declines(problem, operands) for backend in _allowed(problem)]
+    reasons = [backend.declines(problem, operands) for backend in _allowed(problem, operands)]
     return "; ".join(filter(None, reasons)) if all(reasons) else None
 
 
@@ -57,6 +60,12 @@ def run(
     try:
         backend, plan = choose(problem, operands, device)
     except NoKernel as reason:
+        if "b_gate" in operands:
+            multiply = functools.partial(run, report, note=f"XLA applies the gate: {reason}")
+            return reference.with_gate_unfused(multiply, problem, operands)
+        if widening.may_round(problem, operands):
+            note = f"XLA widens the weight into a temporary: {reason}"
+            return run(report, *widening.widen(problem, operands), note=note)
         if int8.needs_int8_kernel(problem, operands) and device.has_fault(INT8):
             note = f"int8 is multiplied exactly in bfloat16: {device} {INT8.effect}"
             multiply = functools.partial(run, report, note=note)
@@ -85,6 +94,11 @@ def run_in_xla(
             f'implementation="{problem.implementation}" cannot be met: {reason}. Pass '
             "implementation=None to run this product in plain JAX."
         )
+    if "b_gate" in operands:
+        multiply = functools.partial(
+            run_in_xla, report, reason=reason, on_gpu=on_gpu, out_sharding=out_sharding
+        )
+        return reference.with_gate_unfused(multiply, problem, operands)
     if on_gpu and int8.needs_int8_kernel(problem, operands):
         results = int8.through_bfloat16(reference.gemm, problem, operands)
         reason += "; it is computed exactly in bfloat16, as XLA's int8 kernel can sum wrongly"
@@ -93,11 +107,12 @@ def run_in_xla(
     return report(describe_fallback(problem, operands, reason), results) if report else results
 
 
-def _allowed(problem: Problem) -> list[Backend[Any]]:
+def _allowed(problem: Problem, operands: Operands) -> list[Backend[Any]]:
     # `Tuning.algorithm` is an index into cuBLASLt's candidates, which no other back end has.
     picks_algorithm = problem.tuning is not None and problem.tuning.algorithm is not None
     wanted = "cublaslt" if picks_algorithm else problem.implementation
-    return [each for each in BACKENDS if wanted in (None, *each.implementations)]
+    backends = (each for each in BACKENDS if wanted in (None, *each.implementations))
+    return [each for each in backends if each.applies(problem, operands)]
 
 
 def _is_empty(operands: Operands) -> bool:

@@ -8,6 +8,7 @@ F64, F32 = np.dtype("float64"), np.dtype("float32")
 BF16, F16 = np.dtype(jnp.bfloat16), np.dtype("float16")
 C128, C64 = np.dtype("complex128"), np.dtype("complex64")
 E4M3, E5M2 = np.dtype(jnp.float8_e4m3fn), np.dtype(jnp.float8_e5m2)
+E8M0 = np.dtype(jnp.float8_e8m0fnu)  # Only for scales.
 I32, I8 = np.dtype("int32"), np.dtype("int8")
 U32, U8 = np.dtype("uint32"), np.dtype("uint8")
 I4, U4, E2M1 = np.dtype(jnp.int4), np.dtype(jnp.uint4), np.dtype(jnp.float4_e2m1fn)

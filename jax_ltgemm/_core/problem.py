@@ -24,17 +24,20 @@ OPERAND_NAMES = {
     # With a `Packed` weight: `b` stands for `(b - b_zero) * b_scale * b_factor`, where `b_factor`
     # has one value for each matrix.
     *("b_zero", "b_factor"),
+    # Under a recipe with a frozen weight: the array that `a` and `a_scale` were made from. A kernel
+    # may quantise it for itself, which leaves those two as dead code.
+    "a_source",
     # In the derivatives of `mlp`: `a`, or the result, is multiplied by f' at this array.
     *("a_preactivation", "out_preactivation"),
-    # In `gated_mlp` under a recipe. Its first product has two weights, `b` for the up projection
-    # and `b_gate`. Its second quantises `a_up * f(a_gate)` in place of `a`.
-    *("b_gate", "a_up", "a_gate"),
+    # In a gated MLP: the result is `(a @ b) * f(a @ b_gate) * out_scale`.
+    "b_gate",
+    # In its second product under a recipe, which quantises `a_up * f(a_gate)` in place of `a`.
+    *("a_up", "a_gate"),
     # In the tangent of a product under a recipe: what the forward pass saved of each operand and,
     # for the first product of `gated_mlp`, its two projections.
     *("saved_a", "saved_b", "saved_b_gate", "out_gate", "out_up"),
     *("saved_a_scale", "saved_b_scale", "saved_b_gate_scale"),
-    # In a grouped product: the row at which each group starts. With `b_gate`, its result is
-    # `(a @ b) * f(a @ b_gate) * out_scale`, where `out_scale` has a value for each row.
+    # In a grouped product: the row at which each group starts. `e` labels the groups.
     "bounds",
 }
 
@@ -147,6 +150,19 @@ def subset(operands: Operands, *names: str) -> Operands:
 
 def contracted(operands: Operands, out_axes: str) -> str:
     return "".join(label for label in operands["a"].labels if label not in out_axes)
+
+
+def without(operands: Operands, *names: str) -> Operands:
+    return {name: x for name, x in operands.items() if name not in names}
+
+
+def has_ragged_k(problem: Problem) -> bool:
+    """Whether a grouped product sums over each group's rows, as the weights' gradient does."""
+    return "e" in problem.out_axes
+
+
+def group_count(operands: Operands) -> Size:
+    return operands["bounds"].array.shape[0] - 1 if "bounds" in operands else 1
 
 
 def has_out_scale(problem: Problem, operands: Operands) -> bool:

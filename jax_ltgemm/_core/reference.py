@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jax_ltgemm._core.activations import Activation
 from jax_ltgemm._core.axes import Labelled, Sizes
 from jax_ltgemm._core.dtypes import (
     BF16,
@@ -27,18 +28,41 @@ from jax_ltgemm._core.precision import FP8_PRESETS, SIXTEEN_BIT_ROUNDING, Comput
 from jax_ltgemm._core.problem import (
     FACTORS,
     WEIGHT,
+    Evaluate,
     Operands,
     Problem,
     contracted,
     sizes_of,
     subset,
+    without,
 )
 
 
 def gemm(problem: Problem, operands: Operands, out_sharding: Any = None) -> list[jax.Array]:
     """Computes the problem's results."""
+    if "b_gate" in operands:
+        return with_gate_unfused(
+            functools.partial(gemm, out_sharding=out_sharding), problem, operands
+        )
     problem, operands = dequantize(problem, apply_input_derivative(problem, operands))
     return apply_epilogue(problem, _multiply(problem, operands, out_sharding), operands)
+
+
+def with_gate_unfused(multiply: Evaluate, problem: Problem, operands: Operands) -> list[jax.Array]:
+    """Computes the result of a problem that has `b_gate` from two plain products."""
+    plain, others = (
+        dataclasses.replace(problem, hidden_activation=None),
+        without(operands, "b_gate"),
+    )
+    up, gate = (multiply(plain, {**others, "b": operands[name]})[0] for name in ("b", "b_gate"))
+    return [_gate(problem.hidden_activation, up, gate)]
+
+
+# The checkpoint makes the backward pass save the projections, and no float32 values.
+@functools.partial(jax.jit, static_argnums=0)
+@functools.partial(jax.checkpoint, static_argnums=0, prevent_cse=False)
+def _gate(activation: Activation, up: jax.Array, gate: jax.Array) -> jax.Array:
+    return (activation(gate.astype(F32)) * up.astype(F32)).astype(up.dtype)
 
 
 def apply_input_derivative(problem: Problem, operands: Operands) -> Operands:
@@ -89,8 +113,7 @@ def widen_weight(operands: Operands, dtype: np.dtype) -> Operands:
         values -= weight["b_zero"].arrange(axes, sizes).astype(wide)
     for scale in subset(weight, "b_scale", "b_factor").values():
         values *= scale.arrange(axes, sizes).astype(wide)
-    others = {name: x for name, x in operands.items() if name not in weight}
-    return others | {"b": Labelled(values.astype(dtype), axes)}
+    return {**without(operands, *WEIGHT), "b": Labelled(values.astype(dtype), axes)}
 
 
 def dequantize(problem: Problem, operands: Operands) -> tuple[Problem, Operands]:

@@ -48,7 +48,10 @@ def quantize_operand(
     inputs = [operand]
     if name == "a" and "a_up" in operands:
         inputs = [_in_place_of(operands["a_up"], operand), operands["a_gate"]]
-    return quantize_for_products(inputs, contracted, recipe, role, problem, padded=padded)[0]
+    copies = quantize_for_products(inputs, contracted, recipe, role, problem, padded=padded)[0]
+    if weight_is_frozen:
+        copies["k"] = dataclasses.replace(copies["k"], source=lax.stop_gradient(operand))
+    return copies
 
 
 @jax.custom_jvp

@@ -73,6 +73,12 @@ def tangents_of(
     """`tangents` holds those that are not zero. A result's tangent that is zero is `None`."""
     if not tangents or not _is_inexact(problem.out_dtype):
         return bind(problem, operands), [None] * len(problem.results)
+    if "b_gate" in operands:
+        # The backward pass needs both projections, so the gate cannot be fused.
+        def gated(varied: Operands) -> list[jax.Array]:
+            return reference.with_gate_unfused(bind, problem, {**operands, **varied})
+
+        return jax.jvp(gated, [subset(operands, *tangents)], [tangents])
     if _is_bare(problem, operands):
         first, *rest = (bind(problem, {**operands, name: t})[0] for name, t in tangents.items())
         return bind(problem, operands), [sum(rest, first)]
@@ -145,7 +151,7 @@ def gradients(
     bind: Evaluate, problem: Problem, wanted: Wanted, cotangent: jax.Array, operands: Operands
 ) -> dict[str, jax.Array]:
     avals = dict(wanted)
-    if len(avals.keys() & {"a", "b", *FACTORS}) > 1 or problem.activation:
+    if len(avals.keys() & {"a", "b", *FACTORS}) > 1 or problem.activation or "b_gate" in operands:
         raise TypeError(NOT_LINEAR)
     others, z = dict(operands), operands.get("a_preactivation")
     if z and "a" in avals and set(z.labels) <= set(operands["a"].labels):

@@ -14,13 +14,19 @@ from jax_ltgemm._sharding import meshes
 
 @dataclasses.dataclass(frozen=True)
 class Scaled:
-    """Stands for `data * scale`, or for `data` if there is no scale."""
+    """Stands for `data * scale`, or for `data` if there is no scale.
+
+    Attributes:
+        source: What was quantised to make both, if a kernel may take that in their place.
+    """
 
     data: Labelled
     scale: Labelled | None = None
+    source: Labelled | None = None
 
     def as_operands(self, name: str) -> Operands:
-        return {name: self.data} | ({f"{name}_scale": self.scale} if self.scale else {})
+        parts = {name: self.data, f"{name}_scale": self.scale, f"{name}_source": self.source}
+        return {key: part for key, part in parts.items() if part}
 
     @staticmethod
     def from_operands(operands: Operands, name: str) -> "Scaled":

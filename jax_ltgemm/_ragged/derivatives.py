@@ -107,10 +107,17 @@ def gradients(
 
 
 def quantize_rows(
-    recipe: Recipe, role: Role, problem: Problem, x: Labelled, bounds: jax.Array
+    recipe: Recipe,
+    role: Role,
+    problem: Problem,
+    x: Labelled,
+    bounds: jax.Array,
+    *,
+    keep_source: bool = False,
 ) -> Scaled:
     """Quantises a matrix along its last axis. Rows in no group do not affect the others' scales."""
     if recipe.scaling == "tensor":
         x = x.with_array(groups.zero_outside_groups(x.array, bounds))
     summed = x.axes[-1]
-    return quantize_for_products([x], summed, recipe, role, problem, padded=())[0][summed]
+    copy = quantize_for_products([x], summed, recipe, role, problem, padded=())[0][summed]
+    return dataclasses.replace(copy, source=lax.stop_gradient(x)) if keep_source else copy

@@ -56,8 +56,9 @@ def _forward(
 ) -> Sequence[jax.Array]:
     a = Scaled.from_operands(operands, "a")
     if a.scale is None:
+        bounds = operands["bounds"].array
         a = derivatives.quantize_rows(
-            recipe, "activation", problem, a.data, operands["bounds"].array
+            recipe, "activation", problem, a.data, bounds, keep_source="b_scale" in operands
         )
     dtypes = a.data.array.dtype, b.data.array.dtype
     problem = dataclasses.replace(passes.forward_problem(recipe, problem), dtypes=dtypes)

@@ -9,10 +9,12 @@ import jax
 from jax.interpreters import mlir
 
 from jax_ltgemm._backends import devices, record, select
+from jax_ltgemm._backends.grouped.kernel import GROUPED
 from jax_ltgemm._backends.record import Record, Report
-from jax_ltgemm._core.problem import Evaluate, Operands, Problem, flatten_operands
+from jax_ltgemm._backends.weight_only import kernel as weight_only
+from jax_ltgemm._core.problem import Evaluate, Operands, Problem, flatten_operands, without
 from jax_ltgemm._gemm.lowering import lower_product, why_not_on
-from jax_ltgemm._ragged import kernel, reference
+from jax_ltgemm._ragged import reference
 from jax_ltgemm._ragged.sharded import ShardedRaggedProduct
 from jax_ltgemm._sharding import automatic
 
@@ -48,9 +50,12 @@ def lower_elsewhere(
 
 
 def _on_one_device(report: Report | None, problem: Problem, operands: Operands) -> list[jax.Array]:
-    obstacle = kernel.obstacle(problem, operands, devices.current_device())
+    device, kernel = devices.current_device(), weight_only.WEIGHT_ONLY
+    if not weight_only.applies(problem, operands) or kernel.obstacle(problem, operands, device):
+        kernel, operands = GROUPED, without(operands, "a_source")
+    obstacle = kernel.obstacle(problem, operands, device)
     if obstacle is None:
-        results, description = kernel.run(problem, operands)
+        results, description = kernel.run(problem, operands, device)
         return report(description, results) if report else results
 
     def report_tile(tile: Record, results: list[jax.Array]) -> list[jax.Array]:

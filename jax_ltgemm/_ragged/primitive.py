@@ -17,14 +17,20 @@ from jax.interpreters import ad, batching, mlir, xla
 from jax.sharding import PartitionSpec
 
 from jax_ltgemm._core.axes import Labelled
-from jax_ltgemm._core.problem import Operands, Problem, Structure
+from jax_ltgemm._core.problem import (
+    Operands,
+    Problem,
+    Structure,
+    group_count,
+    has_ragged_k,
+    without,
+)
 from jax_ltgemm._fp8.recipe import Recipe
 from jax_ltgemm._gemm import derivatives as dense_derivatives
 from jax_ltgemm._gemm.primitive import bind_labelled, result_types
 from jax_ltgemm._quantize.primitive import refuse_derivative
 from jax_ltgemm._ragged import derivatives, groups, lowering
 from jax_ltgemm._ragged.permute import batch_first, permute
-from jax_ltgemm._ragged.reference import group_count, has_ragged_k
 from jax_ltgemm._sharding import meshes
 from jax_ltgemm._sharding.partition import spec_of
 
@@ -70,7 +76,11 @@ def _ragged_batch(
         for (name, x), dim in zip(operands.items(), dims, strict=True)
         if dim is not None
     }
-    shares_weights = not has_ragged_k(problem) and mapped.keys() <= {*_ROW_OPERANDS, "bounds"}
+    shares_weights = not has_ragged_k(problem) and mapped.keys() <= {
+        *_ROW_OPERANDS,
+        "a_source",
+        "bounds",
+    }
     rule = _as_one_product if shares_weights else _one_after_another
     mesh = meshes.explicit_mesh(map(jax.typeof, arrays))
     if mesh is None:
@@ -108,7 +118,7 @@ def _as_one_product(
     rows, bounds = batched("a").shape[1], batched("bounds")
     group = jax.vmap(lambda bounds: groups.group_of_each_row(bounds, rows))(bounds)
     order, inverse, joint_bounds = groups.sort_by_group(group.ravel(), bounds.shape[1] - 1)
-    joint = {**operands, "bounds": operands["bounds"].with_array(joint_bounds)}
+    joint = {**without(operands, "a_source"), "bounds": operands["bounds"].with_array(joint_bounds)}
     for name in operands.keys() & _ROW_OPERANDS:
         x, array = operands[name], batched(name)
         matrix = lax.collapse(jnp.broadcast_to(array, (size, rows, array.shape[2])), 0, 2)

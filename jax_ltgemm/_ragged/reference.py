@@ -12,19 +12,20 @@ from jax_ltgemm._core import reference
 from jax_ltgemm._core.activations import Elementwise
 from jax_ltgemm._core.axes import Labelled, Size, ceil_div, pad_axis
 from jax_ltgemm._core.dtypes import I32, at_least_f32
-from jax_ltgemm._core.problem import WEIGHT, Evaluate, Operands, Problem, sizes_of, subset
+from jax_ltgemm._core.problem import (
+    WEIGHT,
+    Evaluate,
+    Operands,
+    Problem,
+    group_count,
+    has_ragged_k,
+    sizes_of,
+    subset,
+)
 from jax_ltgemm._ragged import groups
 
 # What `jax.checkpoint` policies know the two projections of a gate by.
 PROJECTION = "ltgemm_projection"
-
-
-def has_ragged_k(problem: Problem) -> bool:
-    return "e" in problem.out_axes
-
-
-def group_count(operands: Operands) -> Size:
-    return operands["bounds"].array.shape[0] - 1
 
 
 def unfused(multiply: Evaluate, problem: Problem, operands: Operands) -> list[jax.Array]:

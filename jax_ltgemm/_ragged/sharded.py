@@ -10,10 +10,10 @@ from jax import lax
 from jax_ltgemm._core import reference as dense_reference
 from jax_ltgemm._core.axes import Sizes
 from jax_ltgemm._core.dtypes import I32
-from jax_ltgemm._core.problem import Operands, Problem, Purpose, contracted, sizes_of
+from jax_ltgemm._core.problem import Operands, Problem, Purpose, contracted, has_ragged_k
 from jax_ltgemm._ragged import reference
 from jax_ltgemm._sharding.partition import Partition, mesh_axes_of
-from jax_ltgemm._sharding.product import ShardedProduct, local_scales
+from jax_ltgemm._sharding.product import ShardedProduct, local_operands
 
 
 class ShardedRaggedProduct(ShardedProduct):
@@ -38,10 +38,9 @@ class ShardedRaggedProduct(ShardedProduct):
 
     def on_shards(self, partition: Partition, *arrays: jax.Array) -> Sequence[jax.Array]:
         problem, operands = self.problem, self.structure.unflatten(arrays)
-        sizes = sizes_of(operands)
-        operands = {name: local_scales(x, partition, sizes) for name, x in operands.items()}
+        operands, rows = local_operands(operands, partition), operands["a"].length("m")
         bounds = operands["bounds"]
-        operands["bounds"] = bounds.with_array(_local_bounds(bounds.array, partition, sizes["m"]))
+        operands["bounds"] = bounds.with_array(_local_bounds(bounds.array, partition, rows))
         summed = mesh_axes_of(contracted(operands, problem.out_axes), partition)
 
         def sum_over_devices(problem: Problem, factors: Operands) -> list[jax.Array]:
@@ -55,7 +54,7 @@ class ShardedRaggedProduct(ShardedProduct):
             results = reference.unfused(sum_over_devices, problem, operands)
         else:
             results = list(self.multiply(problem, operands))
-        if "e" in partition and not reference.has_ragged_k(problem):
+        if "e" in partition and not has_ragged_k(problem):
             # Each device has computed the rows of its own groups, and zeros for the others.
             results = lax.psum(results, partition["e"])
         return results

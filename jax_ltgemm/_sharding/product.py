@@ -1,6 +1,7 @@
 """The product as an `Operation`: how it is partitioned, and what each device computes."""
 
 import dataclasses
+import functools
 import itertools
 import math
 from collections.abc import Mapping, Sequence
@@ -114,9 +115,7 @@ class ShardedProduct:
 
     def on_shards(self, partition: Partition, *arrays: jax.Array) -> Sequence[jax.Array]:
         problem, operands = self.problem, self.structure.unflatten(arrays)
-        sizes = sizes_of(operands)
-        operands = {name: local_scales(x, partition, sizes) for name, x in operands.items()}
-
+        operands = local_operands(operands, partition)
         if summed := mesh_axes_of(contracted(operands, problem.out_axes), partition):
             results = _sum_over_devices(self.multiply, problem, operands, summed)
         else:
@@ -128,7 +127,19 @@ class ShardedProduct:
         return results
 
 
-def local_scales(scale: Labelled, partition: Partition, sizes: Sizes) -> Labelled:
+def local_operands(operands: Operands, partition: Partition) -> dict[str, Labelled]:
+    """Makes a device's shards into the operands of a product of its own."""
+    sizes = sizes_of(operands)
+    local = {name: _local_scales(x, partition, sizes) for name, x in operands.items()}
+    if "a_source" in local:
+        # A shard cannot be quantised on its own if it shares a scale with another.
+        cut_alike = "".join(x.lower() for x in operands["a_scale"].labels if x in partition)
+        if any(x in partition and x not in cut_alike for x in operands["a"].labels):
+            del local["a_source"]
+    return local
+
+
+def _local_scales(scale: Labelled, partition: Partition, sizes: Sizes) -> Labelled:
     """Handles a shard boundary inside a block, where a device is given the scales of all blocks.
 
     It looks up the scale of each element in its own shard.
@@ -147,6 +158,9 @@ def _sum_over_devices(
     multiply: Evaluate, problem: Problem, operands: Operands, mesh_axes: tuple[str, ...]
 ) -> list[jax.Array]:
     """With a sharded contraction, the epilogue must wait for the sum of all devices' products."""
+    if "b_gate" in operands:
+        summed = functools.partial(_sum_over_devices, multiply, mesh_axes=mesh_axes)
+        return reference.with_gate_unfused(summed, problem, operands)
     factors = subset(operands, "a", "a_preactivation", "a_scale", *WEIGHT)
     is_gradient = problem.purpose is Purpose.GRADIENT
     if is_gradient:

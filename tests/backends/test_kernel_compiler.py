@@ -132,7 +132,7 @@ GROUPED = {
     "CLUSTER_SIZE": 2,
     "ACTIVATION": "none",
     **dict.fromkeys(("EIGHT_BIT", "RAGGED_K", "B_HAS_K_FIRST", "PROMOTE", "BLOCK_SCALES"), 0),
-    **dict.fromkeys(("SCALES", "BIAS", "PREACTIVATION", "GATED"), 0),
+    **dict.fromkeys(("SCALES", "BIAS", "PREACTIVATION", "GATED", "INTEGERS"), 0),
 }
 FP8 = {"A_TYPE": "e5m2", "B_TYPE": "e4m3", "EIGHT_BIT": 1}
 
@@ -144,12 +144,39 @@ FP8 = {"A_TYPE": "e5m2", "B_TYPE": "e4m3", "EIGHT_BIT": 1}
         {"GATED": 1, "ACTIVATION": "silu", "A_TYPE": "f16", "B_TYPE": "f16", "OUT_TYPE": "f16"},
         FP8 | {"SCALES": 1, "BIAS": 1, "ACTIVATION": "gelu", "PREACTIVATION": 1},
         FP8 | {"PROMOTE": 1, "BLOCK_SCALES": 1},
+        {"A_TYPE": "s8", "B_TYPE": "s8", "EIGHT_BIT": 1, "INTEGERS": 1, "SCALES": 1},
     ],
-    ids=["ragged K", "gated", "row scales", "block scales"],
+    ids=["ragged K", "gated", "row scales", "block scales", "int8"],
 )
 def test_the_grouped_product_compiles(run, variant):
     macros = [f"{name}={value}" for name, value in (GROUPED | variant).items()]
     assert is_cubin(run(f"build(None, {macros}, 'sm_90a', 'grouped.cu')"))
+
+
+WEIGHT_ONLY = {
+    **dict.fromkeys(("X_TYPE", "OUT_TYPE", "SCALE_TYPE", "BIAS_TYPE"), "bf16"),
+    **{"K_LENGTH": 576, "N_LENGTH": 200, "CODE_TYPE": "u4", "LAYOUT": "words", "ZERO_TYPE": "s8"},
+    **{"SCALE_K": 128, "SCALE_N": 1, "ACTIVATION": "silu"},
+    **{"ROWS": 8, "WARPS": 4, "X_SCALES": "unscaled"},
+}
+FP8_WEIGHT = {"CODE_TYPE": "e4m3", "LAYOUT": "k_last", "ZERO_TYPE": "absent", "SCALE_N": 128}
+MXFP4 = {"CODE_TYPE": "e2m1", "SCALE_TYPE": "e8m0", "SCALE_K": 32, "ZERO_TYPE": "absent"}
+
+
+@pytest.mark.parametrize(
+    ("file", "architecture", "variant"),
+    [
+        ("few_rows.cu", "sm_80", {}),
+        ("few_rows.cu", "sm_80", FP8_WEIGHT | {"LAYOUT": "n_last", "X_TYPE": "f16"}),
+        ("few_rows.cu", "sm_89", FP8_WEIGHT | {"X_SCALES": "by_row", "SCALE_K": 0, "ROWS": 16}),
+        ("few_rows.cu", "sm_120", MXFP4),
+        ("many_rows.cu", "sm_90a", MXFP4 | {"ROWS": 64}),
+        ("many_rows.cu", "sm_90a", FP8_WEIGHT | {"ROWS": 128}),
+    ],
+)
+def test_the_weight_only_products_compile(run, file, architecture, variant):
+    macros = [f"{name}={value}" for name, value in (WEIGHT_ONLY | variant).items()]
+    assert is_cubin(run(f"build(None, {macros}, {architecture!r}, {file!r})"))
 
 
 def test_an_unknown_source_is_named(run):

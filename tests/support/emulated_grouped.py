@@ -5,14 +5,15 @@ import numpy as np
 from jax import lax
 
 from jax_ltgemm._core.activations import parse_activation
-from tests.support.oracle import BF16, E4M3, E5M2, F16, F32, I32
+from tests.support.oracle import BF16, E4M3, E5M2, F16, F32, I8, I32
 
 
 def launch(call, buffers):
-    """Takes the place of `jax_ltgemm._ragged.call.launch`."""
+    """Takes the place of `jax_ltgemm._backends.grouped.call.launch`."""
     out, bounds = call.results["out"], buffers["bounds"]
     _check(call, buffers)
-    a, b = (_rounded(buffers[name].astype(F32), buffers[name].dtype) for name in "ab")
+    a, b = (buffers[name] for name in "ab")
+    a, b = (x.astype(F32) if x.dtype == I8 else _rounded(x.astype(F32), x.dtype) for x in (a, b))
     row = jnp.arange(a.shape[0])[None]
     member = ((bounds[:-1, None] <= row) & (row < bounds[1:, None]))[..., None]  # [group, row, 1]
     if out.ndim == 3:
@@ -54,10 +55,10 @@ def _check(call, buffers):
     groups, (m, n) = buffers["bounds"].size - 1, out.shape[-2:]
     k = a.shape[0 if out.ndim == 3 else 1]
     fp8 = a.dtype in (E4M3, E5M2)
-    assert b.dtype in (E4M3, E5M2) if fp8 else a.dtype == b.dtype in (BF16, F16)
+    assert b.dtype in (E4M3, E5M2) if fp8 else a.dtype == b.dtype in (BF16, F16, I8)
     assert out.dtype in (BF16, F16, F32) and buffers["bounds"].dtype == I32
     assert all(x.shape[-1] * x.dtype.itemsize % 16 == 0 for x in (a, b, out))
-    assert not (fp8 and call.b_has_k_first) and (fp8 or not call.promote)
+    assert not (a.dtype.itemsize == 1 and call.b_has_k_first) and (fp8 or not call.promote)
     if out.ndim == 3:
         assert call.b_has_k_first and len(buffers) == 3
         assert (a.shape, b.shape, out.shape) == ((k, m), (k, n), (groups, m, n))

@@ -39,7 +39,7 @@ from jax_ltgemm._core.dtypes import (
     SIXTEEN_BIT,
     can_represent,
 )
-from jax_ltgemm._core.problem import Operands, Problem, has_out_scale, sizes_of, subset
+from jax_ltgemm._core.problem import Operands, Problem, has_out_scale, sizes_of, subset, without
 from jax_ltgemm._core.tuning import Tuning, may_time
 
 _MAX_ROWS = 2**30
@@ -85,7 +85,9 @@ def declines(problem: Problem, operands: Operands) -> str | None:
 
 def plan(problem: Problem, operands: Operands, device: Device) -> Plan:
     """Plans the product as it is or, if no kernel takes its scales, after dequantising."""
-    operands = _round_bias(problem, operands)
+    if "b_gate" in operands:
+        raise NoKernel("cuBLASLt has no gate")
+    operands = _round_bias(problem, without(operands, "a_source"))
     try:
         return _most_fused_plan(problem, operands, device)
     except NoKernel:

@@ -5,15 +5,22 @@ from collections.abc import Sequence
 import jax
 import jax.numpy as jnp
 
+from jax_ltgemm._backends.as_groups import Kernel
 from jax_ltgemm._backends.devices import Device
+from jax_ltgemm._backends.grouped import call
 from jax_ltgemm._backends.record import Record
 from jax_ltgemm._core import reference
 from jax_ltgemm._core.axes import BLOCK, Labelled, Size, ceil_div, round_up
-from jax_ltgemm._core.dtypes import F32, FP8, SIXTEEN_BIT
-from jax_ltgemm._core.problem import Operands, Problem, block_size, contracted, sizes_of
-from jax_ltgemm._quantize.scaled import Scaled
-from jax_ltgemm._ragged import call
-from jax_ltgemm._ragged.reference import group_count, has_ragged_k
+from jax_ltgemm._core.dtypes import EIGHT_BIT, F32, FP8, I8, I32, SIXTEEN_BIT
+from jax_ltgemm._core.problem import (
+    Operands,
+    Problem,
+    block_size,
+    contracted,
+    group_count,
+    has_ragged_k,
+    sizes_of,
+)
 
 _MAX_LENGTH = 2**30
 _ROW_BYTES = 16  # TMA needs every row to be a multiple of this long.
@@ -30,8 +37,10 @@ def obstacle(problem: Problem, operands: Operands, device: Device) -> str | None
         return f'implementation="{problem.implementation}" asks for that'
     if not device.is_hopper:
         return f"the grouped kernel needs a Hopper GPU, and this is {device}"
-    if arithmetic.dtypes[0] not in (*SIXTEEN_BIT, *FP8) or arithmetic.compute != "32F":
-        return "the grouped kernel multiplies only 16-bit and FP8 operands, with float32 sums"
+    if arithmetic.dtypes[0] not in (*SIXTEEN_BIT, *EIGHT_BIT) or arithmetic.compute == "16F":
+        return "the grouped kernel multiplies only 16-bit and 8-bit operands, with 32-bit sums"
+    if arithmetic.dtypes[0] == I8 and reference.scaled_along_k(problem, operands):
+        return "the grouped kernel takes no scales along k for int8"
     if problem.out_dtype not in (*SIXTEEN_BIT, F32):
         return f"the grouped kernel does not write {problem.out_dtype}"
     lengths = [*sizes_of(operands).values(), group_count(operands)]
@@ -44,7 +53,7 @@ def obstacle(problem: Problem, operands: Operands, device: Device) -> str | None
     return device.why_no_kernels() or None
 
 
-def run(problem: Problem, operands: Operands) -> tuple[list[jax.Array], Record]:
+def run(problem: Problem, operands: Operands, device: Device) -> tuple[list[jax.Array], Record]:
     """Emits the call, and says what it does."""
     operands, notes = _dequantize_if_needed(problem, operands)
     rows, columns = problem.out_axes[-2], problem.out_axes[-1]
@@ -64,9 +73,12 @@ def run(problem: Problem, operands: Operands) -> tuple[list[jax.Array], Record]:
     if has_ragged_k(problem) and rows not in operands["a"].axes:
         names, dtypes = "ba", dtypes[::-1]
     a, b = (operands[name] for name in names)
-    b_axes = "e" + columns + summed if dtypes[1] in FP8 and not has_ragged_k(problem) else b.axes
+    b_axes = (
+        "e" + columns + summed if dtypes[1] in EIGHT_BIT and not has_ragged_k(problem) else b.axes
+    )
     buffers = {"a": buffer(a, a.axes, dtypes[0]), "b": buffer(b, b_axes, dtypes[1])}
-    buffers["bounds"] = operands["bounds"].array
+    bounds = operands.get("bounds")
+    buffers["bounds"] = bounds.array if bounds else jnp.array([0, sizes["m"]], I32)
     if "b_gate" in operands:
         buffers["b_gate"] = buffer(operands["b_gate"], b_axes, dtypes[1])
     for name, (operand, axes) in _float32_buffers(problem, operands).items():
@@ -90,7 +102,7 @@ def run(problem: Problem, operands: Operands) -> tuple[list[jax.Array], Record]:
     pads = tuple(name for name, label in named.items() if padded[label] != sizes[label])
     transposed = ("b",) if b_axes != b.axes else ()
     notes += ["pads rows to a multiple of 16 bytes"] if pads else []
-    notes += ["transposes b: FP8 needs k last"] if transposed else []
+    notes += ["transposes b: 8-bit types need k last"] if transposed else []
     types = tuple(map(str, (*dtypes, problem.out_dtype)))
     m, n, k = (sizes[label] for label in named.values())
     return results, Record(
@@ -110,13 +122,15 @@ def _has_block_scales(problem: Problem, operands: Operands) -> bool:
 def _dequantize_if_needed(problem: Problem, operands: Operands) -> tuple[Operands, list[str]]:
     """The 16-bit kernel has no scales along K, so XLA multiplies those into their operands."""
     dtype, operands, notes = problem.arithmetic.dtypes[0], dict(operands), []
-    if dtype in FP8:
+    if dtype in EIGHT_BIT:
         return operands, []
     for name in reference.scaled_along_k(problem, operands):
         if name == "b":
             operands = dict(reference.widen_weight(operands, dtype))
         else:
-            operands[name] = Scaled(operands[name], operands.pop("a_scale")).dequantize(dtype)
+            sizes = sizes_of(operands)
+            a = reference.apply_scale(operands["a"], operands.pop("a_scale"), F32, sizes)
+            operands["a"] = a.with_array(a.array.astype(dtype))
         notes.append(f"XLA applies {name}_scale first: only FP8 products take scales along k")
     notes += [f"XLA converts {x} to {dtype}" for x in "ab" if operands[x].array.dtype != dtype]
     return operands, notes
@@ -127,9 +141,11 @@ def _float32_buffers(problem: Problem, operands: Operands) -> dict[str, tuple[La
     columns, summed = problem.out_axes[-1], contracted(operands, problem.out_axes)
     axes = {"bias": "e" + columns, "out_scale": "m"}
     buffers = {name: (operands[name], axes[name]) for name in axes if name in operands}
+    one = Labelled(jnp.ones((), F32), "")
+    if "b_gate" in operands:
+        buffers.setdefault("out_scale", (one, "m"))
     if not _scales(operands):
         return buffers
-    one = Labelled(jnp.ones((), F32), "")
     a_scale, b_scale = operands.get("a_scale", one), operands.get("b_scale", one)
     if _has_block_scales(problem, operands):
         return buffers | {
@@ -142,3 +158,6 @@ def _float32_buffers(problem: Problem, operands: Operands) -> dict[str, tuple[La
 def _cluster_size(columns: Size) -> int:
     tiles = ceil_div(columns, _TILE_COLUMNS)
     return 2 if isinstance(tiles, int) and (tiles % 2 == 0 or tiles >= _MANY_TILES) else 1
+
+
+GROUPED = Kernel(obstacle, run)

@@ -1,0 +1,222 @@
+"""Weights in 4 and 8 bits against bfloat16 in XLA: single products, and a whole decoding step."""
+
+import functools
+from collections.abc import Callable, Collection, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import jax_ltgemm as lt
+from benchmarks import experts, models
+from benchmarks.common import check, jitted, medians, normal, profile_rows
+from benchmarks.contestants import Contestant
+from benchmarks.models import HEAD, HIDDEN, KEY_HEADS, WIDTH
+from benchmarks.races import BF16, F32
+from benchmarks.report import against_target
+from benchmarks.timing import warm_up
+
+Store = Callable[[jax.Array], Any]
+
+
+def _mxfp4(w: jax.Array) -> lt.Packed:
+    groups = w.astype(F32).reshape(-1, 32, w.shape[1])
+    scale = 2 ** jnp.ceil(jnp.log2(abs(groups).max(1) / 6))
+    codes = (groups / scale[:, None]).reshape(w.shape).astype(jnp.float4_e2m1fn)
+    return lt.Packed.from_codes(codes, scale.astype(jnp.float8_e8m0fnu), group_size=32)
+
+
+FORMATS: dict[str, Store] = {
+    "uint4": jax.jit(lt.pack),
+    "MXFP4": jax.jit(_mxfp4),
+    "int8 rows": jax.jit(lambda w: lt.quantize(w.T, jnp.int8, block=(1, -1)).T),
+    "FP8 rows": jax.jit(lambda w: lt.quantize(w.T, block=(1, -1)).T),
+    "FP8 blocks": jax.jit(lambda w: lt.quantize(w.T, block=(128, 128)).T),
+}
+ROWS = 1, 16, 64, 256, 8192
+_TARGETS = dict.fromkeys(FORMATS, (1.7, 1.65, 1.4, 0.9, 0.9)) | {
+    "uint4": (2.7, 2.4, 1.5, 0.9, 0.9),
+    "MXFP4": (2.4, 2.2, 1.4, 0.9, 0.9),
+}
+# Even in 4 bits, this many weights are several times the size of L2.
+_COPIES = 8
+
+# For each decoding step: its format, its recipe and its target.
+STEPS: dict[str, tuple[str | None, str | None, float]] = {
+    "bfloat16": (None, None, 0.97),
+    "uint4": ("uint4", None, 1.9),
+    "FP8 rows": ("FP8 rows", None, 1.4),
+    "FP8 rows, fp8_row": ("FP8 rows", "fp8_row", 1.4),
+    "FP8 blocks": ("FP8 blocks", None, 1.4),
+    "FP8 blocks, fp8_block": ("FP8 blocks", "fp8_block", 1.4),
+}
+_LAYERS, _KEYS = 32, KEY_HEADS * HEAD
+_LAYER_SHAPES = [
+    (WIDTH, WIDTH),
+    (WIDTH, _KEYS),
+    (WIDTH, _KEYS),
+    (WIDTH, WIDTH),
+    *models.SWIGLU_SHAPES,
+]
+
+_dequantize = jax.jit(lambda w: w.dequantize(BF16))
+
+
+def report_products(peers: Collection[str], profile: bool) -> Iterator[str]:
+    """Each figure is the time of XLA's bfloat16 product over that of the row, with its target."""
+    for n, k in ((HIDDEN, WIDTH), (WIDTH, HIDDEN)):
+        yield f"| {n} x {k} | {' | '.join(f'{rows} rows' for rows in ROWS)} |"
+        yield "|---" * (len(ROWS) + 1) + "|"
+        wide = [normal(seed, (k, n), k**-0.5) for seed in range(_COPIES)]
+        stored = {name: [store(w) for w in wide] for name, store in FORMATS.items()}
+        times = [_time_products(normal(0, (rows, k)), wide, stored, peers) for rows in ROWS]
+        yield "| bfloat16 (us) | " + " | ".join(f"{x['bfloat16']:.1f}" for x in times) + " |"
+        for name in list(times[0])[1:]:
+            targets = _TARGETS.get(name, [None] * len(ROWS))
+            cells = [
+                against_target(each["bfloat16"] / each[name], target) if name in each else ""
+                for each, target in zip(times, targets, strict=True)
+            ]
+            yield f"| {name} | {' | '.join(cells)} |"
+        yield ""
+    yield "| moe, 32 tokens of Qwen3 | Ours (us) | Over our bfloat16 | |\n|---|--:|---|--:|"
+    yield from _moe_rows(profile)
+
+
+def _time_products(
+    x: jax.Array, wide: list[jax.Array], stored: dict[str, list[Any]], peers: Collection[str]
+) -> dict[str, float]:
+    copies = _COPIES if len(x) <= 256 else 1
+    programs = {"bfloat16": (jnp.dot, wide)} | {
+        name: (lt.linear, ws) for name, ws in stored.items()
+    }
+    with_peers = len(x) <= 16
+    if with_peers and "xla" in peers:
+        programs["uint4 in XLA"] = lambda x, w: x @ w.dequantize(BF16), stored["uint4"]
+        programs["int8 rows in XLA"] = _scaled_afterwards, stored["int8 rows"]
+
+    def all_copies(product: Callable[..., jax.Array], x: jax.Array, *ws: Any) -> list[jax.Array]:
+        # Each product waits for the last, as in a model, or XLA might overlap or merge them.
+        outs = []
+        for w in ws:
+            x, outs = jax.lax.optimization_barrier((x, outs))
+            outs = [*outs, product(x, w)]
+        return outs
+
+    contestants = _compile_all(
+        {
+            name: (functools.partial(all_copies, f), x, *ws[:copies])
+            for name, (f, ws) in programs.items()
+        }
+    )
+    last = np.asarray(x[-1], F32)
+    for name, (_, ws) in programs.items():
+        values = ws[0] if name == "bfloat16" else _dequantize(ws[0])
+        check(
+            name,
+            warm_up(contestants[name])[0][-1, -256:],
+            last @ np.asarray(values[:, -256:], F32),
+            0.01,
+        )
+    if with_peers and "torch" in peers:
+        contestants["uint4 in PyTorch's tinygemm"] = _tinygemm(x, wide[0].shape[1])
+    return {name: time / copies for name, time in medians(contestants).items()}
+
+
+def _scaled_afterwards(x: jax.Array, w: lt.Quantized) -> jax.Array:
+    return (jnp.dot(x, w.data.T.astype(BF16), preferred_element_type=F32) * w.scale.T).astype(BF16)
+
+
+def _tinygemm(x: jax.Array, n: int) -> Contestant:
+    """It has a packing of its own, and computes `(code - 8) * scale + offset`."""
+    import torch
+
+    rows, k = torch.from_dlpack(x), x.shape[1]
+    codes = torch.randint(0, 16, (n, k), dtype=torch.uint8, device="cuda")
+    scales = torch.rand(k // 128, n, 2, dtype=torch.bfloat16, device="cuda")
+    packed = torch._convert_weight_to_int4pack(codes[:, ::2] << 4 | codes[:, 1::2], 8)
+    copies = [(packed.clone(), scales.clone()) for _ in range(_COPIES)]
+    scale, offset = scales.float().repeat_interleave(128, 0).unbind(-1)
+    want = rows.float() @ ((codes.T.float() - 8) * scale + offset)
+    found = torch._weight_int4pack_mm(rows, packed, 128, scales)
+    check("tinygemm", found.float().cpu().numpy(), want.cpu().numpy(), 0.01)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        for w, scales in copies:
+            torch._weight_int4pack_mm(rows, w, 128, scales)
+    # The graph does not own its inputs, so the closure keeps them alive.
+    return Contestant(lambda _=(rows, copies): graph.replay(), lambda _: torch.cuda.synchronize())
+
+
+def _moe_rows(profile: bool) -> Iterator[str]:
+    chosen, (x, weights, *wide) = experts.random_layer(32, *experts.LAYERS["Qwen3"][0][1:])
+    stored = [FORMATS["uint4"](w) for w in wide]
+    contestants = {
+        name: jitted(lt.moe, x, chosen, weights, *ws)
+        for name, ws in (("wide", wide), ("uint4", stored))
+    }
+    want = experts.last_token(chosen, x, weights, *map(_dequantize, stored))
+    check("moe", warm_up(contestants["uint4"])[-1], want, 0.01)
+    times = medians(contestants)
+    speedup = against_target(times["wide"] / times["uint4"], 2.2)
+    yield f"| uint4 | {times['uint4']:.0f} | {speedup} | |"
+    if profile:
+        yield from profile_rows(contestants["uint4"])
+
+
+def report_steps(peers: Collection[str], profile: bool) -> Iterator[str]:
+    """Llama 3 8B's 32 unrolled layers without attention, over plain `jnp` in bfloat16."""
+    yield "| Decoding step | Ours (us) | Speedup | Share of the memory |\n|---|--:|---|--:|"
+    shapes = _LAYER_SHAPES * _LAYERS
+    wide = [normal(seed, shape, shape[0] ** -0.5) for seed, shape in enumerate(shapes)]
+    stored: dict[str | None, list[Any]] = {None: wide}
+    stored |= {
+        name: [FORMATS[name](w) for w in wide] for name in {x for x, _, _ in STEPS.values()} if name
+    }
+    inputs = {tokens: normal(0, (tokens, WIDTH)) for tokens in (1, 16)}
+    for tokens, x in inputs.items():
+        programs = {"XLA": (functools.partial(_decode, jnp.dot), x, wide)}
+        for name, (format, recipe, _) in STEPS.items():
+            dense = functools.partial(lt.linear, recipe=recipe)
+            programs[name] = functools.partial(_decode, dense), x, stored[format]
+        contestants = _compile_all(programs)
+        plain = contestants["XLA"].start.func  # type: ignore[attr-defined]
+        for name, (format, recipe, _) in STEPS.items():
+            want = plain(x, [_dequantize(w) for w in stored[format]] if format else wide)
+            check(name, warm_up(contestants[name]), np.asarray(want, F32), 0.25 if recipe else 0.05)
+
+        times = medians(contestants)
+        yield f"| {tokens} tokens, XLA | {times['XLA']:.0f} | | |"
+        for name, (format, _, target) in STEPS.items():
+            speedup = against_target(times["XLA"] / times[name], target)
+            share = _bytes(stored[format]) / _bytes(wide)
+            yield f"| {tokens} tokens, {name} | {times[name]:.0f} | {speedup} | {share:.0%} |"
+            if profile:
+                yield from profile_rows(contestants[name])
+
+
+def _decode(dense: models.Dense, x: jax.Array, weights: Sequence[Any]) -> jax.Array:
+    for first in range(0, len(weights), len(_LAYER_SHAPES)):
+        w_q, w_k, w_v, w_out, *mlp = weights[first : first + len(_LAYER_SHAPES)]
+        q, k, v = (dense(models.rms_norm(x), w) for w in (w_q, w_k, w_v))
+        # This stands for attention, so that all three projections are needed.
+        x += dense(q + jnp.tile(k + v, (1, WIDTH // _KEYS)), w_out)
+        x += models.swiglu(dense, models.rms_norm(x), *mlp)
+    return x
+
+
+def _compile_all(programs: dict[str, tuple[Any, ...]]) -> dict[str, Contestant]:
+    """Each program is a function and its arguments. They are compiled side by side."""
+    lowered = [jax.jit(function).lower(*arguments) for function, *arguments in programs.values()]
+    with ThreadPoolExecutor() as pool:
+        compiled = pool.map(lambda each: each.compile(), lowered)
+    return {
+        name: Contestant(functools.partial(function, *programs[name][1:]), jax.block_until_ready)
+        for name, function in zip(programs, compiled, strict=True)
+    }
+
+
+def _bytes(tree: Any) -> int:
+    return sum(leaf.nbytes for leaf in jax.tree.leaves(tree))

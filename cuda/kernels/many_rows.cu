@@ -1,0 +1,225 @@
+// The weight-only product for dozens to hundreds of rows, on Hopper. `weight_only.cuh` has the
+// formula and the macros.
+//
+// A block computes 64 or 128 rows of 256 columns. TMA loads `x` and the codes into a ring of
+// stages, a chunk of K at a time. Each of four warpgroups decodes 64 columns into registers and
+// multiplies them with wgmma. It decodes the next batch while the last is being multiplied.
+//
+// If there are too few tiles to fill the GPU, K is split over the grid's second axis. Each split
+// then writes a result of its own, and the caller adds them.
+
+#include "kernels/hopper.cuh"
+#include "kernels/tensor_map.h"
+#include "kernels/weight_only.cuh"
+
+using namespace hopper;
+using namespace ltgemm::weight_only;
+using ltgemm::TensorMap;
+
+// A stage has two boxes of `x`, and then the codes. The rows of every box are 128 bytes long.
+constexpr int kXBoxBytes = ROWS * 128, kCodeBytes = kWideColumns * kChunk * kCodeBits / 8;
+constexpr int kCodeBoxColumns = LAYOUT == words ? 32 : LAYOUT == n_last ? 128 : kWideColumns;
+constexpr int kCodeBoxBytes = kCodeBytes / (kWideColumns / kCodeBoxColumns);
+constexpr int kStageBytes = 2 * kXBoxBytes + kCodeBytes;
+constexpr int kStages = (kWideSharedBytes - 1024) / kStageBytes;
+
+// A multiply covers 16 elements of K. We decode and issue them in batches.
+constexpr int kBatchSize = 2, kBatches = kChunk / 16 / kBatchSize;
+
+// A thread decodes and sums two of the tile's columns. They are adjacent if that saves a load.
+constexpr int kColumnGap = LAYOUT == k_last ? 8 : 1;
+__device__ int OwnColumn(int which) {
+  return threadIdx.x / 32 * 16 + Lane() / 4 * (kColumnGap == 1 ? 2 : 1) + which * kColumnGap;
+}
+
+// Out of every 8 rows, a thread has two adjacent ones: first in one column, and then in the other.
+using Sums = float[ROWS / 2];
+
+struct Stage {
+  const char* memory;  // The start of shared memory.
+  unsigned count;      // How many stages came before.
+
+  __device__ const char* Data() const { return memory + count % kStages * kStageBytes; }
+  __device__ Address X(int box) const {
+    return __cvta_generic_to_shared(Data()) + box * kXBoxBytes;
+  }
+  __device__ Address Codes(int box) const { return X(2) + box * kCodeBoxBytes; }
+  __device__ Barrier Filled() const {
+    return {Address(__cvta_generic_to_shared(memory)) + kStages * kStageBytes +
+            count % kStages * 16};
+  }
+  __device__ Barrier Released() const { return {Filled().address + 8}; }
+  __device__ unsigned Phase() const { return count / kStages % 2; }
+
+  // Reads the codes' boxes, given the position of a byte in one.
+  template <typename T>
+  __device__ T Read(int box, int row, int byte) const {
+    return *reinterpret_cast<const T*>(Data() + 2 * kXBoxBytes +
+                                       Swizzled(box * kCodeBoxBytes, row, byte));
+  }
+
+  // The couples of both the thread's columns that start at an even `k` of the chunk.
+  __device__ uint2 Couples(int k) const {
+    const int box = OwnColumn(0) / kCodeBoxColumns, column = OwnColumn(0) % kCodeBoxColumns;
+    if constexpr (LAYOUT == words) {
+      const uint2 both = Read<uint2>(box, k / kCodesPerWord, column * 4);
+      const int index = k % kCodesPerWord / 2;
+      return {CoupleOfWord(both.x, index), CoupleOfWord(both.y, index)};
+    } else if constexpr (LAYOUT == k_last) {
+      return {CoupleOfBytes(Read<unsigned short>(0, column, k), 0, 0, 1),
+              CoupleOfBytes(Read<unsigned short>(0, column + kColumnGap, k), 0, 0, 1)};
+    } else {
+      const unsigned first = Read<unsigned short>(box, k, column);
+      const unsigned second = Read<unsigned short>(box, k + 1, column);
+      return {CoupleOfBytes(first, second, 0, 4), CoupleOfBytes(first, second, 1, 5)};
+    }
+  }
+};
+
+// A tile, and this block's chunks of K.
+struct Work : Tile {
+  int column, first_k, chunks;
+};
+
+// The first warps each load one box of a stage, once the chunk that it held has been multiplied.
+// A warp that did nothing else would leave the others too few registers.
+__device__ void LoadStage(const TensorMap& x, const TensorMap& codes, const Work& work, int warp,
+                          Stage stage) {
+  if (stage.count < work.chunks && warp < 2 + kWideColumns / kCodeBoxColumns && Lane() == 0) {
+    // In the first lap this waits for the phase before the first, which counts as over.
+    stage.Released().Wait(stage.Phase() ^ 1);
+    if (warp == 0) stage.Filled().ArriveAndExpect(kStageBytes);
+    const int k = work.first_k + stage.count * kChunk;
+    const int n = work.column + (warp - 2) * kCodeBoxColumns;
+    if (warp < 2) {
+      // Rows past the group's end are multiplied, but not stored.
+      Load(stage.X(warp), {&x, k + warp * 64, work.row, 0}, stage.Filled());
+    } else if constexpr (LAYOUT == k_last) {
+      Load(stage.Codes(warp - 2), {&codes, k, n, work.group}, stage.Filled());
+    } else {
+      const int row = LAYOUT == words ? k / kCodesPerWord : k;
+      Load(stage.Codes(warp - 2), {&codes, n, row, work.group}, stage.Filled());
+    }
+  }
+  __syncwarp();
+}
+
+// The scales and zero points of a thread's two columns in a chunk.
+class Scales {
+ public:
+  __device__ Scales(const Arguments& arguments, const Work& work, int chunk) {
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      const int k = work.first_k + chunk * kChunk + i / 2 * kLength;
+      const long long index = ScaleIndex(arguments, work.group, k, work.column + OwnColumn(i % 2));
+      scales_[i] = LoadElement<SCALE_TYPE>(arguments.scale, index);
+      zeros_[i] = LoadElement<ZERO_TYPE>(arguments.zero, index);
+    }
+  }
+
+  __device__ unsigned Decode(unsigned couple, int k, int which) const {
+    const int i = k / kLength * 2 + which;
+    const Decoder<X_TYPE> decoder(scales_[i], zeros_[i]);
+    return SCALE_K == 0 ? decoder.Unscaled(couple) : decoder.Scaled(couple);
+  }
+
+ private:
+  static constexpr int kLength = SCALE_K == 0 || SCALE_K > kChunk ? kChunk : SCALE_K;
+  static constexpr int kCount = 2 * kChunk / kLength;
+  unsigned scales_[kCount], zeros_[kCount];
+};
+
+// Decodes a batch, and starts multiplying it.
+__device__ void StartBatch(Stage stage, const Scales& scales, int batch, Sums& sums) {
+  const int first_k = batch * kBatchSize * 16;
+  unsigned weights[kBatchSize][4];
+#pragma unroll
+  for (int i = 0; i < 2 * kBatchSize; ++i) {
+    const int k = first_k + i * 8;
+    const uint2 couples = stage.Couples(k + Lane() % 4 * 2);
+    weights[i / 2][i % 2 * 2] = scales.Decode(couples.x, k, 0);
+    weights[i / 2][i % 2 * 2 + 1] = scales.Decode(couples.y, k, 1);
+  }
+  BeginMultiplies();
+#pragma unroll
+  for (int i = 0; i < kBatchSize; ++i) {
+    const int k = first_k + i * 16;
+    const Descriptor x = Describe(stage.X(0), kXBoxBytes) + (k / 64 * kXBoxBytes + k % 64 * 2) / 16;
+#if ROWS == 64
+    HOPPER_MULTIPLY_REGISTERS_64(HOPPER_QUOTE(X_TYPE), sums, weights[i], x,
+                                 stage.count > 0 || k > 0);
+#else
+    HOPPER_MULTIPLY_REGISTERS_128(HOPPER_QUOTE(X_TYPE), sums, weights[i], x,
+                                  stage.count > 0 || k > 0);
+#endif
+  }
+  EndMultiplies();
+}
+
+__device__ void StoreSums(const Arguments& arguments, const Work& work, const Sums& sums) {
+  const int column = work.column + OwnColumn(0);
+  const Epilogue first(arguments, work.group, column),
+      second(arguments, work.group, column + kColumnGap);
+  const long long first_row = (long long)blockIdx.y * arguments.m + work.row;
+#pragma unroll
+  for (int i = 0; i < ROWS / 4; ++i) {
+    const int row = i / 2 * 8 + Lane() % 4 * 2 + i % 2;
+    if (row >= work.rows || column >= kN) continue;
+    const float* own = sums + i / 2 * 4 + i % 2;
+    const float2 values = {first(own[0]), second(own[2])};
+    const long long index = (first_row + row) * kN + column;
+    if constexpr (kColumnGap > 1) {
+      StoreElement<OUT_TYPE>(arguments.out, index, values.x);
+      if (column + kColumnGap < kN)
+        StoreElement<OUT_TYPE>(arguments.out, index + kColumnGap, values.y);
+    } else if constexpr (OUT_TYPE == f32) {
+      reinterpret_cast<float2*>(arguments.out)[index / 2] = values;
+    } else {
+      reinterpret_cast<unsigned*>(arguments.out)[index / 2] = Pack<OUT_TYPE>(values.x, values.y);
+    }
+  }
+}
+
+extern "C" __global__ __launch_bounds__(kWideThreads, 1) void ltgemm_many_rows(
+    const __grid_constant__ TensorMap x, const __grid_constant__ TensorMap codes,
+    const __grid_constant__ Arguments arguments) {
+  const int width = (kN - 1) / kWideColumns + 1, chunks = (kK - 1) / kChunk + 1;
+  Work work;
+  if (!FindTile(arguments, blockIdx.x / width, work)) return;
+  work.column = blockIdx.x % width * kWideColumns;
+  if (work.IsZero(arguments)) return StoreZeros(arguments, work, work.column, kWideColumns);
+  const int first_chunk = chunks * blockIdx.y / gridDim.y;
+  work.first_k = first_chunk * kChunk;
+  work.chunks = chunks * (blockIdx.y + 1) / gridDim.y - first_chunk;
+
+  extern __shared__ __align__(1024) char shared[];
+  if (threadIdx.x < kStages) {
+    const Stage stage{shared, threadIdx.x};
+    stage.Filled().Initialize(1);
+    stage.Released().Initialize(kWideThreads / 32);
+  }
+  __syncthreads();
+  // The shuffle tells the compiler that a warp's threads agree on this.
+  const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
+  for (unsigned i = 0; i < kStages - 1; ++i) LoadStage(x, codes, work, warp, {shared, i});
+
+  Scales next(arguments, work, 0);
+  Sums sums;
+  for (Stage stage{shared, 0}; stage.count < work.chunks; ++stage.count) {
+    const Scales scales = next;
+    next = Scales(arguments, work, min(int(stage.count) + 1, work.chunks - 1));
+    stage.Filled().Wait(stage.Phase());
+#pragma unroll
+    for (int batch = 0; batch < kBatches; ++batch) {
+      StartBatch(stage, scales, batch, sums);
+      WaitForMultiplies<1>();
+      if (batch == 0 && stage.count > 0 && Lane() == 0)
+        Stage{shared, stage.count - 1}.Released().Arrive();
+      if (batch == kBatches - 1)
+        LoadStage(x, codes, work, warp, {shared, stage.count + kStages - 1});
+    }
+  }
+  WaitForMultiplies<0>();
+  Settle(sums);
+  StoreSums(arguments, work, sums);
+}

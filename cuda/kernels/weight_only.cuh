@@ -1,0 +1,216 @@
+// What the two weight-only kernels share. `jax_ltgemm/_backends/weight_only/call.py` documents
+// their buffers. For each group of rows, they compute
+//
+//   out = ACTIVATION(x @ ((codes - zero) * scale) * factor + bias)
+//
+// The codes go to the tensor cores as the left operand, which may come from registers. So a
+// multiply's rows are the result's columns.
+//
+// These macros select a variant.
+//
+//   K_LENGTH, N_LENGTH                  Knowing these halves the instructions of the main loops.
+//   X_TYPE, OUT_TYPE                    bf16 or f16. The result may also be f32.
+//   CODE_TYPE, LAYOUT                   What the weight holds, and how.
+//   SCALE_TYPE, ZERO_TYPE, BIAS_TYPE    The last two may be `absent`.
+//   SCALE_K, SCALE_N                    How many elements along each axis share a scale. 0 is all.
+//   ACTIVATION
+//   ROWS                                The height of a tile of the result.
+#pragma once
+
+#include "kernels/activations.cuh"
+#include "kernels/numbers.cuh"
+#include "kernels/weight_only.h"
+
+namespace ltgemm::weight_only {
+
+using namespace numbers;
+
+constexpr int kK = K_LENGTH, kN = N_LENGTH;
+constexpr int kCodeBits = Bits(CODE_TYPE), kCodesPerWord = 32 / kCodeBits;
+constexpr bool kIsFp8 = CODE_TYPE == e4m3 || CODE_TYPE == e5m2;
+
+__device__ inline int Lane() { return threadIdx.x % 32; }
+
+// ---- Tiles of rows.
+
+struct Tile {
+  int group, row, rows;
+
+  // The rows before the first group and after the last are two more groups, whose result is zero.
+  __device__ bool IsZero(const Arguments& arguments) const {
+    return group < 0 || group == arguments.groups;
+  }
+};
+
+// Finds a tile by its index, or returns false if there are fewer. Each group's tiles start at its
+// first row. A whole warp must call this, as each of its threads looks at one group at a time.
+__device__ inline bool FindTile(const Arguments& arguments, int index, Tile& tile) {
+  const int m = arguments.m, groups = arguments.groups;
+  if (!arguments.bounds) {
+    tile = {0, index * ROWS, min(ROWS, m - index * ROWS)};
+    return tile.rows > 0;
+  }
+  for (int first = -1; first <= groups; first += 32) {
+    const int group = first + Lane();
+    const int begin = group < 0 ? 0 : group > groups ? m : __ldg(arguments.bounds + group);
+    const int end = group >= groups ? m : __ldg(arguments.bounds + group + 1);
+    const int count = (end - begin + ROWS - 1) / ROWS;
+    int total = count;  // Of this group and those before it.
+#pragma unroll
+    for (int distance = 1; distance < 32; distance *= 2) {
+      const int before = __shfl_up_sync(~0u, total, distance);
+      if (Lane() >= distance) total += before;
+    }
+    if (const unsigned reaching = __ballot_sync(~0u, index < total)) {
+      const int lane = __ffs(reaching) - 1;
+      const int row = __shfl_sync(~0u, begin + (index - total + count) * ROWS, lane);
+      tile = {first + lane, row, min(ROWS, __shfl_sync(~0u, end, lane) - row)};
+      return true;
+    }
+    index -= __shfl_sync(~0u, total, 31);
+  }
+  return false;
+}
+
+// ---- From codes to 16-bit values.
+
+// Two codes that are neighbours along K travel as a "couple": FP8 codes in the two lowest bytes of
+// a word, and others at the bottom of each of its halves. The remaining bits may hold anything.
+
+// Makes a couple of two of the eight bytes of `low` and `high`.
+__device__ inline unsigned CoupleOfBytes(unsigned low, unsigned high, int first, int second) {
+  return __byte_perm(low, high, first | second << (kIsFp8 ? 4 : 8));
+}
+
+__device__ inline unsigned CoupleOfWord(unsigned word, int index) {
+  return word >> index * kCodeBits;
+}
+
+// Does (bits & mask) ^ flips on both halves. The compiler would take two instructions.
+__device__ inline unsigned MaskAndFlip(unsigned bits, unsigned mask, unsigned flips) {
+  asm("lop3.b32 %0, %0, %1, %2, 0x6a;" : "+r"(bits) : "r"(mask * 0x10001), "r"(flips * 0x10001));
+  return bits;
+}
+
+// Turns the couples of one column into pairs of kType, while their scale and zero point hold.
+template <Type kType>
+class Decoder {
+ public:
+  __device__ Decoder(unsigned scale_bits, unsigned zero_bits)
+      : scale_(ToFloat<SCALE_TYPE>(scale_bits)), zero_(ToFloat<ZERO_TYPE>(zero_bits)) {}
+
+  __device__ float Scale() const { return scale_; }
+
+  // code - zero.
+  __device__ unsigned Unscaled(unsigned couple) const {
+    unsigned pair = PlusOffset(couple);
+    if constexpr (kSubtractsOnce) return Subtract<kType>(pair, Twice(kOffset + zero_));
+    if constexpr (kOffset != 0) pair = Subtract<kType>(pair, Twice(kOffset));
+    return ZERO_TYPE == absent ? pair : Subtract<kType>(pair, Twice(zero_));
+  }
+
+  // (code - zero) * scale, rounded once.
+  __device__ unsigned Scaled(unsigned couple) const {
+    constexpr bool kHoldsScale =
+        SCALE_TYPE == kType || SCALE_TYPE == e4m3 || (SCALE_TYPE == e8m0 && kType == bf16);
+    if constexpr (kHoldsScale) return Multiply<kType>(Unscaled(couple), Twice(scale_));
+    return Scaled(couple, scale_, scale_);
+  }
+
+  // The same with a scale for each of the two.
+  __device__ unsigned Scaled(unsigned couple, float first, float second) const {
+    const float2 values =
+        kIsFp8 ? Unpack<f16>(WidenFp8<CODE_TYPE>(couple)) : Unpack<kType>(Unscaled(couple));
+    return Pack<kType>(values.x * first, values.y * second);
+  }
+
+ private:
+  // The power of two whose mantissa counts in units, and its bits. Writing an integer into that
+  // mantissa adds the two. Flipping its sign bit first makes a signed integer unsigned.
+  static constexpr int kBase = kType == f16 ? 1024 : 128,
+                       kBaseBits = kType == f16 ? 0x6400 : 0x4300;
+  static constexpr int kSign = CODE_TYPE == s4 ? 8 : CODE_TYPE == s8 ? 128 : 0;
+  static constexpr bool kIsInteger = !kIsFp8 && CODE_TYPE != e2m1;
+  static constexpr bool kFitsMantissa = kIsInteger && (kType == f16 || kCodeBits == 4);
+  static constexpr int kOffset = kFitsMantissa ? kBase + kSign : kIsInteger ? kSign - 128 : 0;
+  // Whether kType holds the sum of the offset and any zero point.
+  static constexpr bool kSubtractsOnce =
+      (ZERO_TYPE == s8 || ZERO_TYPE == u8) &&
+      (kType == f16 || kCodeBits == 8 || (CODE_TYPE == u4 && ZERO_TYPE == s8));
+
+  __device__ static unsigned Twice(float value) { return Pack<kType>(value, value); }
+
+  // code + kOffset, exactly.
+  __device__ static unsigned PlusOffset(unsigned couple) {
+    if constexpr (kFitsMantissa) {
+      return MaskAndFlip(couple, (1 << kCodeBits) - 1, kBaseBits | kSign);
+    } else if constexpr (kIsInteger) {
+      // bfloat16 has room for seven bits. The eighth decides whether we subtract 128 or 256.
+      return Subtract<bf16>(MaskAndFlip(couple, 127, kBaseBits),
+                            MaskAndFlip(couple, 128, kBaseBits | (128 - kSign)));
+    } else if constexpr (CODE_TYPE == e2m1) {
+      // The bits move to their places in kType, where they mean a power of two too little. For
+      // bfloat16, one multiplication makes both shifts, as they do not overlap.
+      const unsigned codes = couple & 0x000f000f;
+      if constexpr (kType == bf16)
+        return Multiply<bf16>(codes * 0x1040 & 0x81c081c0, Twice(0x1p126f));
+      return Multiply<f16>((codes << 12 & 0x80008000) | (codes << 9 & 0x0e000e00), Twice(0x1p14f));
+    } else if constexpr (kType == f16) {
+      return WidenFp8<CODE_TYPE>(couple);
+    } else {
+      const float2 values = Unpack<f16>(WidenFp8<CODE_TYPE>(couple));
+      return __byte_perm(__float_as_uint(values.x), __float_as_uint(values.y), 0x7632);
+    }
+  }
+
+  float scale_, zero_;
+};
+
+// The scales of a group lie like its codes, in a matrix with these lengths.
+constexpr int kScaleK = SCALE_K ? SCALE_K : kK, kScalesAlongK = (kK - 1) / kScaleK + 1;
+constexpr int kScaleN = SCALE_N ? SCALE_N : kN, kScalesAlongN = (kN - 1) / kScaleN + 1;
+
+// Where the scale and the zero point of a code are. The kernels' last chunk and tile may run past
+// an edge, and take the last scale there.
+__device__ inline long long ScaleIndex(const Arguments& arguments, int group, int k, int column) {
+  const long long row = SCALE_K ? unsigned(kK % kChunk ? min(k, kK - 1) : k) / kScaleK : 0;
+  const long long own = SCALE_N ? unsigned(min(column, kN - 1)) / kScaleN : 0;
+  const long long matrix = arguments.groups_share_scales ? 0 : group;
+  return matrix * kScalesAlongK * kScalesAlongN +
+         (LAYOUT == k_last ? own * kScalesAlongK + row : row * kScalesAlongN + own);
+}
+
+__device__ inline float LoadScale(const Arguments& arguments, int group, int k, int column) {
+  const long long index = ScaleIndex(arguments, group, k, column);
+  return ToFloat<SCALE_TYPE>(LoadElement<SCALE_TYPE>(arguments.scale, index));
+}
+
+// ---- The epilogue.
+
+// Turns the sums of one column into results. It applies a scale that does not vary along K.
+class Epilogue {
+ public:
+  __device__ Epilogue(const Arguments& arguments, int group, int column) {
+    if constexpr (SCALE_K == 0) scale_ = LoadScale(arguments, group, 0, column);
+    if (arguments.factor) scale_ *= __ldg(arguments.factor + group);
+    const long long index = group * (long long)kN + min(column, kN - 1);
+    bias_ = ToFloat<BIAS_TYPE>(LoadElement<BIAS_TYPE>(arguments.bias, index));
+  }
+
+  __device__ float operator()(float sum) const {
+    return activations::ACTIVATION(sum * scale_ + bias_).value;
+  }
+
+ private:
+  float scale_ = 1, bias_;
+};
+
+// The whole block writes zeros to a tile that is `columns` wide.
+__device__ inline void StoreZeros(const Arguments& arguments, Tile tile, int first, int columns) {
+  for (int i = threadIdx.x; i < tile.rows * columns; i += blockDim.x) {
+    const long long row = tile.row + i / columns, column = first + i % columns;
+    if (column < kN) StoreElement<OUT_TYPE>(arguments.out, row * kN + column, 0);
+  }
+}
+
+}  // namespace ltgemm::weight_only

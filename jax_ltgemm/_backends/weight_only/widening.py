@@ -1,0 +1,56 @@
+"""Rounding a frozen weight's values to the activations' 16-bit type, in a kernel or beforehand."""
+
+import dataclasses
+
+import jax.numpy as jnp
+from jax import lax
+
+from jax_ltgemm._core import reference
+from jax_ltgemm._core.axes import Labelled
+from jax_ltgemm._core.dtypes import E4M3, F16, F32, SIXTEEN_BIT
+from jax_ltgemm._core.problem import Operands, Problem, Purpose, without
+
+
+def has_16_bit_activations(problem: Problem) -> bool:
+    arithmetic = problem.arithmetic
+    return (
+        problem.weight_only and arithmetic.compute == "32F" and arithmetic.dtypes[0] in SIXTEEN_BIT
+    )
+
+
+def may_round(problem: Problem, operands: Operands) -> bool:
+    """A caller can keep a `Quantized` weight's values exact by asking for a float32 result."""
+    wants_float32 = problem.out_dtype == F32 and problem.purpose is Purpose.AS_CALLED
+    exact = problem.precision is lax.Precision.HIGHEST or (
+        wants_float32 and not operands["b"].packing
+    )
+    return has_16_bit_activations(problem) and not exact
+
+
+def within_range(problem: Problem, operands: Operands) -> Operands:
+    """Moves a power of two from the scales to `b_factor`, if float16 might lack their range."""
+    scale = operands["b_scale"]
+    if problem.arithmetic.dtypes[0] != F16 or scale.dtype in (F16, E4M3):
+        return operands
+    values = scale.array.astype(F32)
+    largest = jnp.max(abs(values), initial=0, where=jnp.isfinite(values))
+    power = jnp.ldexp(jnp.ones((), F32), jnp.clip(jnp.frexp(largest)[1], -126, 126))
+    factor = operands.get("b_factor", Labelled(jnp.ones((), F32), ""))
+    return {
+        **operands,
+        "b_scale": scale.with_array(values / power),
+        "b_factor": factor.with_array(factor.array * power),
+    }
+
+
+def widen(problem: Problem, operands: Operands) -> tuple[Problem, Operands]:
+    """The same product with a temporary 16-bit weight."""
+    dtype, operands = problem.arithmetic.dtypes[0], within_range(problem, operands)
+    # Tied to `a`, the temporary is not shared with the backward pass, or hoisted out of a loop.
+    a, b = lax.optimization_barrier((operands["a"], operands["b"]))
+    operands = {**operands, "a": a, "b": b}
+    problem = dataclasses.replace(problem, weight_only=False)
+    if dtype != F16 or "b_factor" not in operands:
+        return problem, reference.widen_weight(operands, dtype)
+    widened = reference.widen_weight(without(operands, "b_factor"), dtype)
+    return problem, {**widened, "b_scale": operands["b_factor"]}
