@@ -9,6 +9,7 @@ from jax_ltgemm._api.dot_general import contract
 from jax_ltgemm._api.options import check_options
 from jax_ltgemm._core.activations import ActivationLike, parse_activation
 from jax_ltgemm._fp8.recipe import Recipe, RecipeLike, parse_recipe
+from jax_ltgemm._quantize.frozen import Frozen
 
 try:
     import equinox as eqx
@@ -24,7 +25,8 @@ class Linear(eqx.nn.Linear):
     """`equinox.nn.Linear` with the bias and an activation fused into the product.
 
     It has the same arguments, leaves and initial values. It too takes one vector, and `jax.vmap`
-    makes one matrix product of many.
+    makes one matrix product of many. Its `weight` may be replaced by a `Quantized` or a `Packed` of
+    the same shape.
 
     Args:
         activation: Applied to the result, as for `jax_ltgemm.gemm`. It is static, so it cannot have
@@ -58,7 +60,7 @@ class Linear(eqx.nn.Linear):
                 f"x has shape {jnp.shape(x)}, but the layer takes {shape}. For a batch, use "
                 "jax.vmap."
             )
-        dtype = jnp.result_type(x, self.weight)
+        dtype = jnp.result_type(x, x if isinstance(self.weight, Frozen) else self.weight)
         out_dtype = dtype if self.bias is None else jnp.result_type(dtype, self.bias)
         options = check_options(activation=self.activation, recipe=self.recipe, out_dtype=out_dtype)
         x = jnp.asarray(x, dtype).reshape(shape or (1,))

@@ -16,7 +16,7 @@ from jax_ltgemm._api.options import check_options
 from jax_ltgemm._core.activations import ActivationLike, parse_activation
 from jax_ltgemm._flax import layers, linen_weights
 from jax_ltgemm._fp8.recipe import Recipe, RecipeLike, parse_recipe, require_recipe
-from jax_ltgemm._quantize.quantized import Quantized
+from jax_ltgemm._quantize.frozen import Frozen
 
 try:
     import flax.linen as nn
@@ -154,11 +154,18 @@ def _intercept(proceed: Callable[..., Any], args: Any, kwargs: Any, context: Any
 
 def _refuse_quantized_kernel(module: nn.Module) -> None:
     stock = type(module).__module__.startswith("flax.") and module.scope is not None
-    if stock and isinstance(module.get_variable("params", "kernel"), Quantized):
+    if stock and (kernel := _frozen(module, "kernel")):
         raise TypeError(
-            f"The {type(module).__name__} at {module.path} has a Quantized kernel, but substitute "
-            "does not take it over. Leave it out of quantize_weights with `where`."
+            f"The {type(module).__name__} at {module.path} has a {type(kernel).__name__} kernel, "
+            "but substitute does not take it over. Leave it out of quantize_weights with `where`."
         )
+
+
+def _frozen(module: nn.Module, name: str) -> Frozen | None:
+    """The parameter without its partitioning boxes, if it is a `Quantized` or a `Packed`."""
+    stored = module.get_variable("params", name)
+    value = stored.value if isinstance(stored, nn.Partitioned) else stored
+    return nn.unbox(stored) if isinstance(value, Frozen) else None
 
 
 def _apply(layer: nn.Dense | nn.DenseGeneral, recipe: RecipeLike, inputs: Any) -> jax.Array:
@@ -194,9 +201,8 @@ def _parameter(
     layer: nn.Dense | nn.DenseGeneral, name: str, init: Callable[..., Any], *groups: tuple[int, ...]
 ) -> Any:
     """A parameter with the axes of all `groups`. As in Flax, `init` sees each group as one axis."""
-    stored: Any = layer.get_variable("params", name)
-    if isinstance(stored, Quantized):
-        return stored  # Flax would check its leaves against the shape that `init` gives.
+    if frozen := _frozen(layer, name):
+        return frozen  # Flax would check its leaves against the shape that `init` gives.
     shape = sum(groups, ())
     flat = tuple(math.prod(group) for group in groups)
 

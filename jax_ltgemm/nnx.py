@@ -11,7 +11,7 @@ from jax_ltgemm._api.options import check_options
 from jax_ltgemm._core.activations import ActivationLike, parse_activation
 from jax_ltgemm._flax import layers
 from jax_ltgemm._fp8.recipe import Recipe, RecipeLike, parse_recipe, require_recipe
-from jax_ltgemm._quantize.quantized import Quantized
+from jax_ltgemm._quantize.frozen import Frozen, Weight
 
 try:
     from flax import nnx
@@ -163,9 +163,9 @@ def _ranks(layer: nnx.Linear | nnx.LinearGeneral) -> tuple[int, int]:
     return len(layers.as_tuple(layer.in_features)), len(layers.as_tuple(layer.out_features))
 
 
-def _read(kernel: nnx.Variable[Any]) -> jax.Array | Quantized:
+def _read(kernel: nnx.Variable[Any]) -> Weight:
     value = kernel.get_value()
-    return value if isinstance(value, Quantized) else kernel[...]
+    return value if isinstance(value, Frozen) else kernel[...]
 
 
 def _apply(

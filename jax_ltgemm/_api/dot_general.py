@@ -2,7 +2,7 @@
 
 import dataclasses
 import operator
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import jax
@@ -17,19 +17,31 @@ from jax_ltgemm._api.product import make_product
 from jax_ltgemm._api.run import run
 from jax_ltgemm._core.axes import Labelled, check_lengths, unused_labels
 from jax_ltgemm._core.checks import as_array, as_operand, check_quantizable
-from jax_ltgemm._core.dtypes import COMPLEX, EIGHT_BIT, F32, I8, I32, OPERAND_TYPES, as_weakly_typed
+from jax_ltgemm._core.dtypes import (
+    COMPLEX,
+    EIGHT_BIT,
+    F32,
+    I8,
+    I32,
+    OPERAND_TYPES,
+    as_weakly_typed,
+    at_least_f32,
+    saturating_cast,
+)
 from jax_ltgemm._core.problem import Implementation, sizes_of
 from jax_ltgemm._core.shapes import broadcast_labels
 from jax_ltgemm._core.tuning import Tuning
-from jax_ltgemm._fp8.recipe import RecipeLike
+from jax_ltgemm._fp8.recipe import Recipe, RecipeLike, check_weight
+from jax_ltgemm._quantize.frozen import Frozen, Weight, as_weight, with_weight
 from jax_ltgemm._quantize.quantized import Quantized
 
 Dimensions = Sequence[Sequence[Sequence[int]]]
+Axes = tuple[str, str, str]  # The labels of both operands and of the result.
 
 
 def dot_general(
     lhs: ArrayLike,
-    rhs: ArrayLike,
+    rhs: ArrayLike | Frozen,
     dimension_numbers: Dimensions,
     precision: lax.PrecisionLike = None,
     preferred_element_type: DTypeLike | None = None,
@@ -41,11 +53,13 @@ def dot_general(
 ) -> jax.Array:
     """`lax.dot_general`, in cuBLASLt on NVIDIA GPUs.
 
-    It takes the same arguments and gives the same type, so it serves as Flax's `dot_general=` and
-    as `jnp.einsum`'s `_dot_general=`. Types that `gemm` lacks go to `lax.dot_general` itself.
-    `implementation` and `tuning` are as for `gemm`. `recipe` is as for `linear`, with `lhs` as the
-    activations and `rhs` as the weights. `jnp.einsum` may swap its operands, so do not give it
-    a `dot_general` with `"fp8_block"`, which scales the two differently.
+    It takes the same arguments and gives the same type, so it serves as Flax's `dot_general=`.
+    Types that `gemm` lacks go to `lax.dot_general` itself. `implementation` and `tuning` are as for
+    `gemm`. `recipe` is as for `linear`, with `lhs` as the activations and `rhs` as the weights.
+
+    `rhs` may be a `Quantized` or a `Packed`. It then gets no gradient, and by default the result
+    has the type of `lhs`. Under a recipe, one of its last two axes must be contracted, and the
+    other must be neither contracted nor a batch axis.
     """
     options = check_options(
         recipe=recipe,
@@ -54,9 +68,12 @@ def dot_general(
         implementation=implementation,
         tuning=tuning,
     )
-    if isinstance(lhs, Quantized) or isinstance(rhs, Quantized):
-        raise TypeError("dot_general takes arrays. Pass a Quantized weight to linear.")
+    if isinstance(lhs, Frozen):
+        raise TypeError(f"lhs is a {type(lhs).__name__}, but only rhs can be. Swap the operands.")
     dimensions = _as_tuples(dimension_numbers)
+    if isinstance(rhs, Frozen):
+        options = dataclasses.replace(options, out_dtype=preferred_element_type)
+        return _over_stack(*_check(lhs, rhs, dimensions, options), options)
     lhs, rhs = (x if isinstance(x, jax.Array) else jnp.asarray(x) for x in (lhs, rhs))
     result = lax_result(lhs, rhs, dimensions, preferred_element_type)
     if converted := as_gemm_operands(lhs, rhs, result.dtype, options):
@@ -122,25 +139,103 @@ def plain_dot(
 
 
 def contract(
-    lhs: ArrayLike, rhs: ArrayLike, dimensions: Dimensions, bias: ArrayLike | None, options: Options
+    lhs: ArrayLike,
+    rhs: ArrayLike | Frozen,
+    dimensions: Dimensions,
+    bias: ArrayLike | None,
+    options: Options,
 ) -> jax.Array:
-    """`linear` over `lax.dot_general`'s dimension numbers. `bias` broadcasts to the result."""
-    a, b = as_array("lhs", lhs), as_array("rhs", rhs)
-    lax_result(a, b, dimensions, None)
+    """`linear` over `lax.dot_general`'s dimension numbers. `bias` broadcasts to the result.
+
+    Under a recipe, the leading axes of a frozen `rhs` must be batch axes.
+    """
+    return _multiply(*_check(lhs, rhs, dimensions, options), bias, options)
+
+
+def select_axes(sharding: Any, axes: Iterable[int]) -> Any:
+    """The `out_sharding` for an array that has only these axes of the result, in this order."""
+    if isinstance(sharding, NamedSharding):
+        return sharding.update(spec=select_axes(sharding.spec, axes))
+    if sharding is None:
+        return None
+    names = dict(enumerate(sharding.partitions))
+    return sharding.update(partitions=tuple(map(names.get, axes)))
+
+
+def _check(
+    lhs: ArrayLike, rhs: ArrayLike | Frozen, dimensions: Dimensions, options: Options
+) -> tuple[jax.Array, Weight, Axes]:
+    a = as_array("lhs", lhs)
+    b = as_weight("rhs", rhs) if isinstance(rhs, Frozen) else as_array("rhs", rhs)
+    like_b = jax.ShapeDtypeStruct(b.shape, a.dtype) if isinstance(b, Frozen) else b
+    lax_result(a, like_b, dimensions, None)
+    axes = _label(a.ndim, b.ndim, dimensions)
     if options.recipe:
         check_quantizable("lhs", a)
-        check_quantizable("rhs", b)
-    a_axes, b_axes, out_axes = _label(a.ndim, b.ndim, dimensions)
-    operands = {
-        "a": Labelled(as_operand("a", a), a_axes),
-        "b": Labelled(as_operand("b", b), b_axes),
-    }
+        b, axes = _fit_to_recipe(b, axes, options.recipe)
+    return as_operand("lhs", a), b if isinstance(b, Frozen) else as_operand("rhs", b), axes
+
+
+def _fit_to_recipe(b: Weight, axes: Axes, recipe: Recipe) -> tuple[Weight, Axes]:
+    """Checks the weight. A recipe needs a `Quantized` one's last two axes to be labelled `kn`."""
+    if isinstance(b, Quantized):
+        a_axes, b_axes, out_axes = axes
+        if b.ndim > 1 and b_axes[-1] not in out_axes:
+            b, b_axes = b.mT, b_axes[:-2] + b_axes[:-3:-1]
+        if b.ndim < 2 or b_axes[-2] in out_axes or b_axes[-1] in a_axes:
+            raise ValueError(
+                "Under a recipe, the last two axes of a Quantized weight must be a contracted axis "
+                "and an output axis that the input lacks, because its scales lie along them. "
+                "Make it a matrix, or a stack of them, before quantising, or pass recipe=None."
+            )
+        names = str.maketrans(b_axes[-2:], "kn")
+        axes = a_axes.translate(names), b_axes.translate(names), out_axes.translate(names)
+    check_weight("rhs", b, recipe)
+    return b, axes
+
+
+def _multiply(
+    a: jax.Array, b: Weight, axes: Axes, bias: ArrayLike | None, options: Options
+) -> jax.Array:
+    a_axes, b_axes, out_axes = axes
+    operands = dict(with_weight(Labelled(a, a_axes), b, b_axes))
     if bias is not None:
         bias = as_array("bias", bias)
         operands["bias"] = Labelled(
             bias, broadcast_labels(bias.shape, out_axes, sizes_of(operands))
         )
     return run(make_product(operands, out_axes, options))[0]
+
+
+def _over_stack(a: jax.Array, b: Weight, axes: Axes, options: Options) -> jax.Array:
+    """Multiplies by a frozen weight, whose leading axes may be of any kind.
+
+    A recipe would flatten those that are not batch axes into K or N, where the stored scales no
+    longer fit. So we map over them, and sum over those that are contracted.
+    """
+    a_axes, b_axes, out_axes = axes
+    label = next((x for x in b_axes[:-2] if x not in a_axes or x not in out_axes), None)
+    if not (options.recipe and label and isinstance(b, Quantized)):
+        return _multiply(a, b, axes, None, options)
+
+    is_summed = label in a_axes
+    kept = [i for i, x in enumerate(out_axes) if x != label]
+    inner = dataclasses.replace(
+        options,
+        out_dtype=at_least_f32(a.dtype) if is_summed else options.out_dtype,
+        out_sharding=select_axes(options.out_sharding, kept),
+    )
+    rest: Any = tuple(each.replace(label, "") for each in axes)
+    tiles = b.scale.shape[-2:] if b.scale.ndim == b.ndim else (1, 1)
+    out = jax.vmap(
+        lambda a, b: _over_stack(a, b, rest, inner),
+        in_axes=(a_axes.index(label) if is_summed else None, b_axes.index(label)),
+        out_axes=0 if is_summed else out_axes.index(label),
+    )(a, b._replace(scale=jnp.broadcast_to(b.scale, b.shape[:-2] + tiles)))
+    if is_summed:
+        dtype = a.dtype if options.out_dtype is None else options.out_dtype
+        out = saturating_cast(out.sum(0), np.dtype(dtype))
+    return out if options.out_sharding is None else jax.sharding.reshard(out, options.out_sharding)
 
 
 def _as_tuples(dimension_numbers: Dimensions) -> Any:
@@ -163,7 +258,7 @@ def _fits_int8(dtype: Any) -> bool:
 _lax_dot = jax.jit(lax.dot_general, static_argnums=(2, 3, 4))
 
 
-def lax_result(lhs: jax.Array, rhs: jax.Array, dimensions: Any, dtype: Any) -> Any:
+def lax_result(lhs: Any, rhs: Any, dimensions: Any, dtype: Any) -> Any:
     """The shape and type that `lax.dot_general` gives. It raises if the arguments are bad."""
     specs = (
         jax.ShapeDtypeStruct(x.shape, x.dtype, weak_type=jax.typeof(x).weak_type)
@@ -172,8 +267,7 @@ def lax_result(lhs: jax.Array, rhs: jax.Array, dimensions: Any, dtype: Any) -> A
     return _lax_dot.eval_shape(*specs, dimensions, None, dtype)
 
 
-def _label(a_rank: int, b_rank: int, dimensions: Dimensions) -> tuple[str, str, str]:
-    """The labels of both operands and of the result."""
+def _label(a_rank: int, b_rank: int, dimensions: Dimensions) -> Axes:
     (a_summed, b_summed), (a_batch, b_batch) = dimensions
     labels = unused_labels()
     a = [next(labels) for _ in range(a_rank)]

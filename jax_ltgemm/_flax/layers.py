@@ -9,14 +9,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.sharding import NamedSharding, PartitionSpec
 from jax.typing import DTypeLike
 
-from jax_ltgemm._api.dot_general import contract
-from jax_ltgemm._api.linear import apply_layer, check_input, check_layer
+from jax_ltgemm._api.dot_general import contract, select_axes
 from jax_ltgemm._api.options import Options
 from jax_ltgemm._fp8.recipe import Recipe, check_weight, quantize_weight
-from jax_ltgemm._quantize.quantized import Quantized
+from jax_ltgemm._quantize.frozen import Frozen, Weight
 
 Where = Callable[[tuple[Any, ...], Any], bool]
 
@@ -35,7 +33,7 @@ def input_axes(axis: int | Sequence[int], rank: int) -> tuple[int, ...]:
 
 def project(
     inputs: jax.Array,
-    kernel: jax.Array | Quantized,
+    kernel: Weight,
     bias: jax.Array | None,
     options: Options,
     *,
@@ -48,9 +46,9 @@ def project(
     """`inputs` times `kernel[*batch, *axis, *features]` plus `bias[*batch, *features]`.
 
     `promote` is the layer's own function for promoting the types of the three arrays. It never sees
-    a `Quantized` kernel.
+    a frozen kernel.
     """
-    frozen = kernel if isinstance(kernel, Quantized) else None
+    frozen = kernel if isinstance(kernel, Frozen) else None
     inputs, kernel, bias = promote(inputs, None if frozen else kernel, bias)
     axes = input_axes(axis, inputs.ndim)
     if product_dtype is None:
@@ -65,8 +63,9 @@ def project(
 
     if frozen:
         warnings.warn(
-            f"A Quantized kernel of shape {frozen.shape} is dequantised on each call, because its "
-            "tiles lie along other axes than the layer's. Make it a matrix before quantising.",
+            f"A {type(frozen).__name__} kernel of shape {frozen.shape} is dequantised on each "
+            "call, because its scales lie along other axes than the layer's. Make it a matrix "
+            "before quantising, or pass `axes` to quantize_weights.",
             stacklevel=1,
         )
     kernel = frozen.dequantize(inputs.dtype) if frozen else jnp.asarray(kernel)
@@ -80,36 +79,30 @@ def project(
 
 def _project_frozen(
     rows: jax.Array,
-    kernel: Quantized,
+    kernel: Frozen,
     bias: jax.Array | None,
     features: tuple[int, ...],
     options: Options,
 ) -> jax.Array:
     """Multiplies `rows[*batch, ..., K]` by `kernel[*batch, K, N]`, whose N is all the features."""
-    if kernel.shape[-1] != math.prod(features):
-        raise ValueError(f"The kernel has shape {kernel.shape}, but the features are {features}.")
-    batch_rank, flat = len(kernel.shape) - 2, options.out_sharding
-    if isinstance(flat, NamedSharding):
-        flat = flat.update(spec=PartitionSpec(*flat.spec[batch_rank : rows.ndim]))
-    elif isinstance(flat, PartitionSpec):
-        flat = PartitionSpec(*flat[batch_rank : rows.ndim])
-    flat_options = dataclasses.replace(options, out_sharding=flat)
-
-    def layer(x: jax.Array, w: Quantized, bias: jax.Array | None) -> jax.Array:
-        x = check_input(x, options)
-        return apply_layer(x, check_layer(x.shape, w, bias, options), flat_options)
-
-    for _ in range(batch_rank):
-        layer = jax.vmap(layer)
-    out = layer(rows, kernel, None if bias is None else lax.collapse(bias, batch_rank))
+    batch = tuple(range(kernel.ndim - 2))
+    if kernel.shape != (*rows.shape[: len(batch)], rows.shape[-1], math.prod(features)):
+        raise ValueError(
+            f"The kernel has shape {kernel.shape}, but the features are {features}, and the input "
+            f"has shape {rows.shape} once its contracted axes are joined."
+        )
+    if bias is not None:
+        bias = lax.collapse(bias, len(batch))
+        bias = jnp.expand_dims(bias, range(len(batch), rows.ndim - 1)) if batch else bias
+    flat = select_axes(options.out_sharding, range(rows.ndim))
+    dimensions = ((rows.ndim - 1,), (len(batch),)), (batch, batch)
+    out = contract(rows, kernel, dimensions, bias, dataclasses.replace(options, out_sharding=flat))
     return out.reshape(*out.shape[:-1], *features, out_sharding=options.out_sharding)
 
 
-def quantize_kernel(
-    kernel: jax.Array | Quantized, fan_in_rank: int, feature_rank: int, recipe: Recipe
-) -> Quantized:
+def quantize_kernel(kernel: Weight, fan_in_rank: int, feature_rank: int, recipe: Recipe) -> Frozen:
     """Quantises `kernel[..., *fan_in, *features]` as matrices `[..., K, N]`, for `project`."""
-    if isinstance(kernel, Quantized):
+    if isinstance(kernel, Frozen):
         check_weight("A kernel that is already quantised", kernel, recipe)
         return kernel
     stack_rank = jnp.ndim(kernel) - fan_in_rank - feature_rank
