@@ -1,6 +1,7 @@
 """Matrix products for JAX in cuBLASLt, with scales, bias and activation fused."""
 
 from jax_ltgemm._api.dot_general import dot_general
+from jax_ltgemm._api.einsum import einsum
 from jax_ltgemm._api.gemm import gemm
 from jax_ltgemm._api.linear import linear
 from jax_ltgemm._api.mlp import gated_mlp, mlp
@@ -24,6 +25,7 @@ __all__ = [
     "Recipe",
     "Tuning",
     "dot_general",
+    "einsum",
     "explain",
     "gated_mlp",
     "gemm",

@@ -14,12 +14,14 @@ import jax.numpy as jnp
 
 from jax_ltgemm._api.options import check_options
 from jax_ltgemm._core.activations import ActivationLike, parse_activation
-from jax_ltgemm._flax import layers, linen_weights
-from jax_ltgemm._fp8.recipe import Recipe, RecipeLike, parse_recipe, require_recipe
+from jax_ltgemm._core.checks import check_flags
+from jax_ltgemm._flax import coverage, formats, layers, linen_weights
+from jax_ltgemm._fp8.recipe import Recipe, RecipeLike, parse_recipe
 from jax_ltgemm._quantize.frozen import Frozen
 
 try:
     import flax.linen as nn
+    from flax import traverse_util
 except ModuleNotFoundError as error:
     raise ImportError('jax_ltgemm.linen needs Flax: pip install "jax_ltgemm[flax]"') from error
 
@@ -42,7 +44,7 @@ class Dense(nn.Dense):
     recipe: RecipeLike = None
 
     def __post_init__(self) -> None:
-        layers.refuse_own_product(functools.partial(getattr, self))
+        layers.refuse_own_product(lambda name: getattr(self, name, None))
         parse_activation(self.activation)
         parse_recipe(self.recipe)
         super().__post_init__()
@@ -53,37 +55,44 @@ class Dense(nn.Dense):
 
 
 @contextlib.contextmanager
-def substitute(recipe: RecipeLike = None, where: layers.Where | None = None) -> Iterator[None]:
+def substitute(
+    recipe: RecipeLike = None, where: layers.Where | None = None, *, einsum: bool = False
+) -> Iterator[None]:
     """Runs the `Dense` and `DenseGeneral` layers of an unmodified model through this library.
 
     It is a context manager and a decorator, and acts while the model is traced. A jitted function
-    is traced anew for each `recipe` and `where`, so define `where` once and not in a loop.
+    is traced anew for each set of arguments, so define `where` once and not in a loop.
     The innermost `substitute` alone applies.
 
     Args:
         recipe: For the picked layers, as for `jax_ltgemm.linear`. It overrules a layer's own.
         where: `where(path, module)` picks layers, `path` being the tuple of names from the root.
             `None` picks all.
+        einsum: Whether `Einsum` layers can be picked too.
 
     Warns:
-        UserWarning: If no layer is picked, and for each that is skipped because it has its own
-            `dot_general` or `dot_general_cls`.
+        UserWarning: If no layer is picked, or most of the weights are in layers of other kinds.
+            Also for each layer that is skipped because it has its own `dot_general` or
+            `dot_general_cls`.
     """
+    check_flags(einsum=einsum)
     layers.check_where(where)
     if not isinstance(where, Hashable):
         raise TypeError(f"where is {where!r}, but jax.jit must hash it. Wrap it in a function.")
-    block = _Block(parse_recipe(recipe), where)
+    block = _Block(parse_recipe(recipe), where, einsum)
     with _current_block(block), nn.intercept_methods(_intercept):
         yield
 
     # A jit cache hit skips the interceptor. Do not warn if these modules matched before.
-    matched = _matched_modules(where)
+    matched = _matched_modules(where, einsum)
     if block.picked:
         matched |= block.modules
+        if block.complaint:
+            warnings.warn(block.complaint, stacklevel=3)
     elif not (matched and block.modules <= matched):
         warnings.warn(
             "substitute picked no Dense or DenseGeneral layer. Check `where`, and that the model "
-            "is called inside it.",
+            "is called inside it." + ("" if einsum else " For Einsum layers, pass einsum=True."),
             stacklevel=3,
         )
 
@@ -92,23 +101,37 @@ def quantize_weights(
     params: Mapping[str, Any],
     recipe: Recipe | str,
     where: Callable[[tuple[str, ...], Any], bool] | None = None,
+    *,
+    axes: linen_weights.Axes | None = None,
+    keep_metadata: bool = False,
 ) -> Any:
-    """Parameters for inference, under `substitute` or with our `Dense`, with kernels in 8 bits.
+    """Parameters for inference, under `substitute` or with our `Dense`, with kernels in few bits.
 
-    Each picked kernel becomes a `Quantized` matrix, or a stack of them. A kernel that is the same
-    array as a parameter which is not picked stays as it is. Partitioning boxes are removed.
+    Each picked kernel becomes a `Quantized` or `Packed` matrix, or a stack of them. A kernel that
+    is the same array as a parameter which is not picked stays as it is.
 
     Args:
         params: The `"params"` collection, or all the variables.
-        recipe: The one that the model will run with. It may also run with none.
+        recipe: The one that the model will run with. It may also run with none, and must for
+            `"int4"`, which is `pack`'s default, and `"int8"`, which has a scale for each output.
         where: `where(path, kernel)` picks kernels, `path` being the layer's, as for `substitute`.
             `None` picks all. Those of layers that are named as convolutions or einsums are left.
+        axes: `axes(path, kernel)` gives the axis or the adjacent axes of a picked kernel that its
+            layer contracts. Those before them are a stack's, and those after them are features.
+            If it is or returns `None`, they are guessed from names and shapes.
+        keep_metadata: Whether to keep partitioning boxes. Each leaf of a quantised kernel then has
+            its own, with the names of the axes as they are stored.
 
     Warns:
-        UserWarning: If no kernel is picked, and for each whose axes cannot be told apart.
+        UserWarning: If no kernel is picked, for each whose axes cannot be told apart, and if any is
+            only guessed to be a stack.
     """
     layers.check_where(where)
-    return linen_weights.quantize_kernels(nn.unbox(params), require_recipe(recipe), where)
+    check_flags(keep_metadata=keep_metadata)
+    if axes is not None and not callable(axes):
+        raise TypeError(f"axes is {axes!r}. Pass a function of (path, kernel), or None.")
+    format, boxed = formats.parse_format(recipe), params if keep_metadata else None
+    return linen_weights.quantize_kernels(nn.unbox(params), format, where, axes, boxed)
 
 
 @dataclasses.dataclass(unsafe_hash=True)
@@ -117,8 +140,19 @@ class _Block:
 
     recipe: Recipe | None
     where: layers.Where | None
+    einsum: bool
     picked: bool = dataclasses.field(default=False, compare=False)
     modules: set[str] = dataclasses.field(default_factory=set, compare=False)
+    # While a model runs, the class of each of its modules that has been called, by path.
+    classes: dict[tuple[str, ...], type] = dataclasses.field(default_factory=dict, compare=False)
+    complaint: str | None = dataclasses.field(default=None, compare=False)
+
+    @property
+    def kinds(self) -> tuple[type, ...]:
+        """The layers that it can take over."""
+        return (
+            (nn.Dense, nn.DenseGeneral, nn.Einsum) if self.einsum else (nn.Dense, nn.DenseGeneral)
+        )
 
 
 # JAX's caches know nothing of Flax's interceptors, but they are keyed on this.
@@ -126,7 +160,7 @@ _current_block = jax.make_user_context(None)
 
 
 @functools.lru_cache
-def _matched_modules(where: layers.Where | None) -> set[str]:
+def _matched_modules(where: layers.Where | None, einsum: bool) -> set[str]:
     """The classes of module that have run in a block in which `where` picked a layer.
 
     Callers add to the set. The cache bounds how many `where` functions we keep alive.
@@ -135,37 +169,70 @@ def _matched_modules(where: layers.Where | None) -> set[str]:
 
 
 # Subclasses and lifted layers have a `__call__` of their own, which must run and may lead to these.
-_STOCK = [inspect.unwrap(layer.__call__) for layer in (nn.Dense, nn.DenseGeneral)]
+_STOCK = [inspect.unwrap(layer.__call__) for layer in (nn.Dense, nn.DenseGeneral, nn.Einsum)]
 _METHODS = [*_STOCK, inspect.unwrap(Dense.__call__)]
 
 
 def _intercept(proceed: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:
-    block, module = _current_block.value, context.module
+    block, module, method = _current_block.value, context.module, context.orig_method.func
     block.modules.add(type(module).__qualname__)
-    if context.orig_method.func in _METHODS and layers.picks(block.where, module.path, module):
+    is_known = isinstance(module, block.kinds)
+    if is_known and method in _METHODS and layers.picks(block.where, module.path, module):
         block.picked = True
+        apply = _apply_einsum if isinstance(module, nn.Einsum) else _apply
         # Returning a result here would skip later interceptors, and Flax has no hook for replacing
         # the method that they all end in. So we redirect that `functools.partial` itself.
-        context.orig_method.__setstate__((_apply, (module, block.recipe), None, None))
-    elif context.orig_method.func in _STOCK or not isinstance(module, nn.Dense | nn.DenseGeneral):
+        context.orig_method.__setstate__((apply, (module, block.recipe), None, None))
+    elif method in _STOCK or not is_known:
         _refuse_quantized_kernel(module)
-    return proceed(*args, **kwargs)
+    if module.scope is None or context.method_name == "setup":
+        return proceed(*args, **kwargs)
+    with _watch_coverage(block, module):
+        return proceed(*args, **kwargs)
+
+
+@contextlib.contextmanager
+def _watch_coverage(block: _Block, module: nn.Module) -> Iterator[None]:
+    """Notes the module's class. When the outermost module returns, weighs what was missed.
+
+    Only that module sees whole stacks. One that a cached trace hides does not count as missed.
+    """
+    is_outermost = not block.classes
+    block.classes[module.path] = type(module)
+    try:
+        yield
+    finally:
+        classes = block.classes
+        if is_outermost:
+            block.classes = {}
+    if not is_outermost:
+        return
+    params = module.variables.get("params", {})
+    missed, total = {}, 0
+    for path, value in traverse_util.flatten_dict(params).items():
+        owner = classes.get(module.path + path[:-1])
+        if owner and issubclass(owner, nn.Embed):
+            continue  # Looking rows up is no product.
+        total += (size := coverage.count_weights(_frozen_or_none(value) or value))
+        if owner and not issubclass(owner, block.kinds):
+            missed[module.path + path] = size
+    complaint = coverage.complaint("substitute", missed, total, block.einsum)
+    block.complaint = block.complaint or complaint
 
 
 def _refuse_quantized_kernel(module: nn.Module) -> None:
     stock = type(module).__module__.startswith("flax.") and module.scope is not None
-    if stock and (kernel := _frozen(module, "kernel")):
+    if stock and (kernel := _frozen_or_none(module.get_variable("params", "kernel"))):
         raise TypeError(
             f"The {type(module).__name__} at {module.path} has a {type(kernel).__name__} kernel, "
             "but substitute does not take it over. Leave it out of quantize_weights with `where`."
         )
 
 
-def _frozen(module: nn.Module, name: str) -> Frozen | None:
+def _frozen_or_none(parameter: Any) -> Frozen | None:
     """The parameter without its partitioning boxes, if it is a `Quantized` or a `Packed`."""
-    stored = module.get_variable("params", name)
-    value = stored.value if isinstance(stored, nn.Partitioned) else stored
-    return nn.unbox(stored) if isinstance(value, Frozen) else None
+    value = parameter.value if isinstance(parameter, nn.Partitioned) else parameter
+    return nn.unbox(parameter) if isinstance(value, Frozen) else None
 
 
 def _apply(layer: nn.Dense | nn.DenseGeneral, recipe: RecipeLike, inputs: Any) -> jax.Array:
@@ -197,11 +264,36 @@ def _apply(layer: nn.Dense | nn.DenseGeneral, recipe: RecipeLike, inputs: Any) -
     )
 
 
+def _apply_einsum(
+    layer: nn.Einsum, recipe: RecipeLike, inputs: Any, einsum_str: str | None = None
+) -> jax.Array:
+    subscripts = nn.merge_param("einsum_str", layer.einsum_str, einsum_str)
+    kernel = _parameter(layer, "kernel", layer.kernel_init, *((size,) for size in layer.shape))
+    bias = None
+    if layer.use_bias:
+        sizes = layers.einsum_bias_sizes(subscripts, jnp.shape(inputs), layer.shape)
+        bias = _parameter(layer, "bias", layer.bias_init, *((x,) for x in sizes if x is not None))
+    return layers.project_einsum(
+        subscripts,
+        inputs,
+        kernel,
+        bias,
+        kernel_shape=layer.shape,
+        promote=functools.partial(layer.promote_dtype, dtype=layer.dtype),
+        recipe=recipe,
+        precision=layer.precision,
+        preferred_element_type=layer.preferred_element_type,
+    )
+
+
 def _parameter(
-    layer: nn.Dense | nn.DenseGeneral, name: str, init: Callable[..., Any], *groups: tuple[int, ...]
+    layer: nn.Dense | nn.DenseGeneral | nn.Einsum,
+    name: str,
+    init: Callable[..., Any],
+    *groups: tuple[int, ...],
 ) -> Any:
     """A parameter with the axes of all `groups`. As in Flax, `init` sees each group as one axis."""
-    if frozen := _frozen(layer, name):
+    if frozen := _frozen_or_none(layer.get_variable("params", name)):
         return frozen  # Flax would check its leaves against the shape that `init` gives.
     shape = sum(groups, ())
     flat = tuple(math.prod(group) for group in groups)

@@ -9,8 +9,9 @@ import jax
 
 from jax_ltgemm._api.options import check_options
 from jax_ltgemm._core.activations import ActivationLike, parse_activation
-from jax_ltgemm._flax import layers
-from jax_ltgemm._fp8.recipe import Recipe, RecipeLike, parse_recipe, require_recipe
+from jax_ltgemm._core.checks import check_flags
+from jax_ltgemm._flax import coverage, formats, layers
+from jax_ltgemm._fp8.recipe import Recipe, RecipeLike, parse_recipe
 from jax_ltgemm._quantize.frozen import Frozen, Weight
 
 try:
@@ -21,6 +22,7 @@ except ModuleNotFoundError as error:
 __all__ = ["Linear", "convert", "quantize_weights"]
 
 _Model = TypeVar("_Model")
+_LINEAR: tuple[type, ...] = nnx.Linear, nnx.LinearGeneral
 
 
 class Linear(nnx.Linear):
@@ -51,7 +53,13 @@ class Linear(nnx.Linear):
         return _apply(self, inputs, out_sharding, self.recipe, activation=self.activation)
 
 
-def convert(model: _Model, recipe: RecipeLike = None, where: layers.Where | None = None) -> _Model:
+def convert(
+    model: _Model,
+    recipe: RecipeLike = None,
+    where: layers.Where | None = None,
+    *,
+    einsum: bool = False,
+) -> _Model:
     """A copy of `model` whose `Linear` and `LinearGeneral` layers run through this library.
 
     As with `flax.nnx.clone`, the copy has variables of its own that start with the same arrays,
@@ -62,26 +70,37 @@ def convert(model: _Model, recipe: RecipeLike = None, where: layers.Where | None
         recipe: For the picked layers, as for `jax_ltgemm.linear`. It overrules a layer's own.
         where: `where(path, module)` picks layers, `path` being the tuple of attribute names and
             list indices from the root. `None` picks all.
+        einsum: Whether `Einsum` layers can be picked too.
 
     Warns:
-        UserWarning: If no layer is picked, and for each that is skipped because it has its own
-            `dot_general` or `dot_general_cls`.
+        UserWarning: If no layer is picked, or most of the weights are in layers of other kinds.
+            Also for each layer that is skipped because it has its own `dot_general`,
+            `dot_general_cls` or `einsum_op`.
     """
-    return _convert(model, parse_recipe(recipe), where)[0]
+    check_flags(einsum=einsum)
+    kinds = (*_LINEAR, nnx.Einsum) if einsum else _LINEAR
+    model, picked = _convert(model, parse_recipe(recipe), where, kinds)
+    if picked and (complaint := coverage.complaint("convert", *_missed(model, kinds), einsum)):
+        warnings.warn(complaint, stacklevel=2)
+    return model
 
 
 def quantize_weights(
     model: _Model, recipe: Recipe | str, where: layers.Where | None = None
 ) -> _Model:
-    """What `convert` gives, with the kernel of each picked layer frozen in 8 bits.
+    """What `convert` gives, with the kernel of each picked layer frozen in 8 or 4 bits.
 
-    Such a kernel is a variable that holds a `Quantized` matrix, or a stack of them. One that is
-    shared with anything but other picked layers stays as it is.
+    Such a kernel is a variable that holds a `Quantized` or `Packed` matrix, or a stack of them. One
+    that is shared with anything but other picked layers stays as it is.
+
+    `recipe` may also be `"int4"`, which is `pack`'s default, or `"int8"`, which has a scale for
+    each output. The picked layers then run with no recipe, even if they had one.
     """
-    recipe = require_recipe(recipe)
-    model, picked = _convert(model, recipe, where)
+    format = formats.parse_format(recipe)
+    model, picked = _convert(model, None, where, _LINEAR)
     readers = collections.defaultdict(list)
     for layer in picked:
+        _set_recipe(layer, format if isinstance(format, Recipe) else None)
         readers[id(layer.kernel)].append((layer, layer.kernel))
         layer.kernel = nnx.data(None)
     still_held = {id(node) for _, node in nnx.iter_graph(model, graph=True)}
@@ -90,35 +109,54 @@ def quantize_weights(
         kernel = pairs[0][1]
         ranks, *others = {_ranks(layer) for layer, _ in pairs}
         if key not in still_held and not others:
-            kernel = type(kernel)(layers.quantize_kernel(_read(kernel), *ranks, recipe))
+            kernel = type(kernel)(formats.quantize_kernel(_read(kernel), *ranks, format))
         for layer, _ in pairs:
             layer.kernel = kernel
     return model
 
 
 def _convert(
-    model: _Model, recipe: Recipe | None, where: layers.Where | None
+    model: _Model, recipe: Recipe | None, where: layers.Where | None, kinds: tuple[type, ...]
 ) -> tuple[_Model, list[Any]]:
     """Returns the converted copy, and its picked layers."""
     layers.check_where(where)
     model = nnx.clone(model, graph=True)
     picked: list[Any] = []
     for path, node in nnx.iter_graph(model, graph=True):
-        if isinstance(node, nnx.Linear | nnx.LinearGeneral) and layers.picks(where, path, node):
+        if isinstance(node, kinds) and layers.picks(where, path, node):
             picked.append(node)
     if not picked:
-        warnings.warn(
-            "jax_ltgemm picked no Linear or LinearGeneral layer. Check `where`.", stacklevel=3
-        )
+        names = " or ".join(kind.__name__ for kind in kinds)
+        hint = "" if nnx.Einsum in kinds else " For Einsum layers, use convert with einsum=True."
+        warnings.warn(f"jax_ltgemm picked no {names} layer. Check `where`.{hint}", stacklevel=3)
     for layer in picked:
         cls: Any = type(layer)
         if cls is nnx.Linear:
             layer.activation = None
         if recipe or _converted(cls) is not cls:
-            name = "recipe" if issubclass(_converted(cls), Linear) else "_ltgemm_recipe"
-            setattr(layer, name, recipe)
+            _set_recipe(layer, recipe)
         object.__setattr__(layer, "__class__", _converted(cls))
     return model, picked
+
+
+def _set_recipe(layer: Any, recipe: Recipe | None) -> None:
+    cls: Any = type(layer)
+    setattr(layer, "recipe" if issubclass(_converted(cls), Linear) else "_ltgemm_recipe", recipe)
+
+
+def _missed(model: Any, kinds: tuple[type, ...]) -> tuple[dict[coverage.Path, int], int]:
+    """The size of each parameter that no layer of these kinds has, and the size of them all."""
+    nodes = list(nnx.iter_graph(model, graph=True))
+    kernels = {id(getattr(node, "kernel", None)) for _, node in nodes if isinstance(node, kinds)}
+    # Looking rows up is no product.
+    tables = {id(node.embedding) for _, node in nodes if isinstance(node, nnx.Embed)} - kernels
+    missed, total = {}, 0
+    for path, node in nodes:
+        if isinstance(node, nnx.Param) and id(node) not in tables:
+            total += (size := coverage.count_weights(node))
+            if id(node) not in kernels:
+                missed[path] = size
+    return missed, total
 
 
 class _LinearBase(nnx.Linear):
@@ -138,14 +176,37 @@ class _LinearGeneral(nnx.LinearGeneral):
         return _apply(self, inputs, out_sharding, self._ltgemm_recipe, **axes)
 
 
+class _Einsum(nnx.Einsum):
+    _ltgemm_recipe: Recipe | None
+
+    def __call__(
+        self, inputs: Any, einsum_str: str | None = None, out_sharding: Any = None
+    ) -> jax.Array:
+        return layers.project_einsum(
+            self.einsum_str if einsum_str is None else einsum_str,
+            inputs,
+            _read(self.kernel),
+            None if self.bias is None else self.bias[...],
+            kernel_shape=self.kernel_shape,
+            promote=lambda *arrays: self.promote_dtype(arrays, dtype=self.dtype),
+            recipe=self._ltgemm_recipe,
+            precision=self.precision,
+            preferred_element_type=self.preferred_element_type,
+            out_sharding=out_sharding,
+        )
+
+
+_OURS = {nnx.Linear: _LinearBase, nnx.LinearGeneral: _LinearGeneral, nnx.Einsum: _Einsum}
+
+
 @functools.cache
 def _converted(cls: type) -> type:
     """Our class for `cls`. A subclass keeps its methods, and its `super().__call__` is ours."""
-    if issubclass(cls, Linear | _LinearBase | _LinearGeneral):
+    if issubclass(cls, (Linear, *_OURS.values())):
         return cls
-    if cls in (nnx.Linear, nnx.LinearGeneral):
-        return Linear if cls is nnx.Linear else _LinearGeneral
-    base = _LinearBase if issubclass(cls, nnx.Linear) else _LinearGeneral
+    if cls in _OURS:
+        return Linear if cls is nnx.Linear else _OURS[cls]
+    base = next(ours for stock, ours in _OURS.items() if issubclass(cls, stock))
 
     def reduce(layer: Any, protocol: int) -> tuple[Any, ...]:
         # Pickle looks classes up by name, and this one has none of its own.

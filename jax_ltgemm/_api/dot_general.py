@@ -56,6 +56,7 @@ def dot_general(
     It takes the same arguments and gives the same type, so it serves as Flax's `dot_general=`.
     Types that `gemm` lacks go to `lax.dot_general` itself. `implementation` and `tuning` are as for
     `gemm`. `recipe` is as for `linear`, with `lhs` as the activations and `rhs` as the weights.
+    `jnp.einsum` may swap those two, so call `einsum` and do not use that function's hook.
 
     `rhs` may be a `Quantized` or a `Packed`. It then gets no gradient, and by default the result
     has the type of `lhs`. Under a recipe, one of its last two axes must be contracted, and the

@@ -12,8 +12,8 @@ from jax import lax
 from jax.typing import DTypeLike
 
 from jax_ltgemm._api.dot_general import contract, select_axes
+from jax_ltgemm._api.einsum import einsum, parse
 from jax_ltgemm._api.options import Options
-from jax_ltgemm._fp8.recipe import Recipe, check_weight, quantize_weight
 from jax_ltgemm._quantize.frozen import Frozen, Weight
 
 Where = Callable[[tuple[Any, ...], Any], bool]
@@ -100,20 +100,44 @@ def _project_frozen(
     return out.reshape(*out.shape[:-1], *features, out_sharding=options.out_sharding)
 
 
-def quantize_kernel(kernel: Weight, fan_in_rank: int, feature_rank: int, recipe: Recipe) -> Frozen:
-    """Quantises `kernel[..., *fan_in, *features]` as matrices `[..., K, N]`, for `project`."""
-    if isinstance(kernel, Frozen):
-        check_weight("A kernel that is already quantised", kernel, recipe)
-        return kernel
-    stack_rank = jnp.ndim(kernel) - fan_in_rank - feature_rank
-    matrices = lax.collapse(jnp.asarray(kernel), stack_rank + fan_in_rank)
-    return quantize_weight(lax.collapse(matrices, stack_rank, stack_rank + fan_in_rank), recipe)
+def project_einsum(
+    subscripts: str,
+    inputs: jax.Array,
+    kernel: Weight,
+    bias: jax.Array | None,
+    *,
+    kernel_shape: Sequence[int],
+    promote: Callable[..., Any],
+    **options: Any,
+) -> jax.Array:
+    """An `Einsum` layer. `promote` is as for `project`, and `options` are those of `einsum`."""
+    frozen = kernel if isinstance(kernel, Frozen) else None
+    if frozen and frozen.shape != tuple(kernel_shape):
+        raise ValueError(
+            f"The kernel has shape {frozen.shape}, but its Einsum layer needs {kernel_shape}. "
+            "Quantise it without joining axes, or use jax_ltgemm.quantize_weights."
+        )
+    inputs, kernel, bias = promote(inputs, None if frozen else kernel, bias)
+    out = einsum(subscripts, inputs, frozen or kernel, **options)
+    if bias is None:
+        return out
+    sizes = einsum_bias_sizes(subscripts, inputs.shape, kernel_shape)
+    return out + bias.reshape([1 if size is None else size for size in sizes])
+
+
+def einsum_bias_sizes(
+    subscripts: str, input_shape: Sequence[int], kernel_shape: Sequence[int]
+) -> list[int | None]:
+    """For each axis of the result, its length in the kernel and so in the bias, or `None`."""
+    _, kernel_axes, out_axes = parse(subscripts, tuple(input_shape), tuple(kernel_shape))
+    return list(map(dict(zip(kernel_axes, kernel_shape, strict=True)).get, out_axes))
 
 
 def own_product(get: Callable[[str], Any]) -> str | None:
-    """The name of the argument with which a layer replaces `lax.dot_general`, if it has one."""
-    given = (name for name in ("dot_general", "dot_general_cls") if get(name) is not None)
-    return next((name for name in given if get(name) is not lax.dot_general), None)
+    """The name of the argument with which a layer replaces JAX's product, if it has one."""
+    stock = None, lax.dot_general, jnp.einsum
+    names = "dot_general", "dot_general_cls", "einsum_op"
+    return next((name for name in names if get(name) not in stock), None)
 
 
 def refuse_own_product(get: Callable[[str], Any]) -> None:

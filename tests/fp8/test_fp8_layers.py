@@ -171,7 +171,7 @@ def test_a_kernel_that_was_tiled_along_other_axes_stays_right():
         (w, pytest.warns(match="Make it a matrix")),
         (w.reshape(32, 32), nullcontext()),
     ):
-        served = lt_linen.quantize_weights({"kernel": kernel}, "fp8_row")
+        served = lt_linen.quantize_weights({"kernel": kernel}, "fp8_row", axes=lambda *_: -2)
         with lt_linen.substitute(), notice:
             got = layer.apply({"params": served}, X)
         assert_near([got], [np.tensordot(X, served["kernel"].dequantize().reshape(w.shape), 1)])
@@ -185,7 +185,7 @@ def test_a_kernel_that_was_tiled_along_other_axes_stays_right():
     ],
 )
 def test_a_quantized_kernel_that_a_layer_cannot_read(layer, kernel, error, message):
-    served = lt_linen.quantize_weights({"kernel": normal(kernel)}, "fp8_row")
+    served = lt_linen.quantize_weights({"kernel": normal(kernel)}, "fp8_row", axes=lambda *_: -2)
     with pytest.raises(error, match=message), lt_linen.substitute():
         layer.apply({"params": served}, X)
 

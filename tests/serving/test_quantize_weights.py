@@ -1,0 +1,179 @@
+"""Flax's `quantize_weights`: the integer formats, `axes` and `keep_metadata`."""
+
+import functools
+
+import flax.linen as nn
+import jax
+import numpy as np
+import pytest
+from flax import nnx, serialization
+from jax.sharding import AxisType, Mesh
+from jax.sharding import PartitionSpec as P
+
+import jax_ltgemm as lt
+from jax_ltgemm import linen as lt_linen
+from jax_ltgemm import nnx as lt_nnx
+from tests.frameworks.test_linen import KEY, Model, assert_same, keyed
+from tests.frameworks.test_nnx import make
+from tests.support.lowered import spec
+from tests.support.oracle import F32, I8, normal, wide
+
+pytestmark = pytest.mark.filterwarnings("error::UserWarning")
+
+each_format = pytest.mark.parametrize("format", ["int4", "int8"])
+X, W, BIAS = normal((4, 200)), normal((200, 2, 8), seed=1), normal((2, 8), seed=2)
+GENERAL = Model(lambda x: nn.DenseGeneral((2, 8), precision="highest")(x))
+
+
+def in_linen(format):
+    """A served model's function, state and kernel."""
+    variables = {"params": {"DenseGeneral_0": {"kernel": W, "bias": BIAS}}}
+    served = lt_linen.quantize_weights(variables, format)
+    apply = lt_linen.substitute()(GENERAL.apply)
+    return apply, served, served["params"]["DenseGeneral_0"]["kernel"]
+
+
+def in_nnx(format):
+    layer = make(nnx.LinearGeneral, 200, (2, 8))
+    layer.kernel, layer.bias = nnx.Param(jax.numpy.asarray(W)), nnx.Param(jax.numpy.asarray(BIAS))
+    # It has a recipe, which an integer format must replace.
+    served = lt_nnx.quantize_weights(lt_nnx.convert(layer, "fp8_row"), format)
+    graph, state = nnx.split(served)
+    apply = lambda state, x: nnx.merge(graph, state)(x)  # noqa: E731
+    return apply, nnx.to_pure_dict(state), served.kernel.get_value()
+
+
+each_framework = pytest.mark.parametrize("serve", [in_linen, in_nnx])
+
+
+@each_format
+def test_a_model_runs_on_integer_kernels(way, format):
+    matrix = W.reshape(200, 16)
+    for serve in (in_linen, in_nnx):
+        apply, state, kernel = serve(format)
+        if format == "int4":
+            assert_same(kernel, lt.pack(matrix), tolerance=0)
+        else:
+            assert kernel.transposed and (kernel.data.shape, kernel.data.dtype) == ((16, 200), I8)
+            np.testing.assert_allclose(kernel.scale, abs(matrix).max(0)[:, None] / 127, 1e-6)
+            assert (abs(kernel.dequantize() - matrix) <= 0.501 * kernel.scale.T).all()
+        want = (wide(X) @ wide(kernel.dequantize())).reshape(4, 2, 8) + BIAS[None]
+        assert_same(jax.jit(apply)(state, X), want.astype(F32))
+
+
+@each_format
+@each_framework
+def test_a_checkpoint_round_trips(format, serve, tmp_path):
+    ocp = pytest.importorskip("orbax.checkpoint")
+    apply, state, _ = serve(format)
+    target, apply = jax.eval_shape(lambda: serve(format)[1]), jax.jit(apply)
+    with ocp.StandardCheckpointer() as checkpointer:
+        checkpointer.save(tmp_path / "model", state)
+        checkpointer.wait_until_finished()
+        from_orbax = checkpointer.restore(tmp_path / "model", target)
+    for loaded in (from_orbax, serialization.from_bytes(target, serialization.to_bytes(state))):
+        assert_same((loaded, apply(loaded, X)), (state, apply(state, X)), tolerance=0)
+
+
+@each_format
+def test_a_quantised_kernel_is_kept_only_in_its_own_format(format):
+    _, served, _ = in_linen(format)
+    assert_same(lt_linen.quantize_weights(served, format), served, tolerance=0)
+    for other in {"int4", "int8", "fp8_row"} - {format}:
+        with pytest.raises(ValueError, match="already quantised"):
+            lt_linen.quantize_weights(served, other)
+
+
+def test_an_unknown_format_lists_the_known_ones():
+    with pytest.raises(ValueError, match=r"'int2'.*fp8_row.*int4"):
+        lt_linen.quantize_weights({"kernel": W}, "int2")
+
+
+def attention(box=nn.with_partitioning):
+    def layer(name, features, axis, names):
+        init = box(keyed, names)
+        return nn.DenseGeneral(features, axis, (), False, kernel_init=init, name=name)
+
+    def body(x):
+        x = layer("q_proj", (4, 64), -1, (None, "heads", None))(x)
+        return layer("o_proj", 200, (-2, -1), ("heads", None, None))(x)
+
+    return Model(body)
+
+
+def by_name(path, kernel):
+    return {"q_proj": -3, "o_proj": (1, 0)}.get(path[-1])
+
+
+def quantize(variables, format, **options):
+    return lt_linen.quantize_weights(variables, format, axes=by_name, **options)
+
+
+def kernel_shapes(params):
+    return {name: layer["kernel"].shape for name, layer in params.items()}
+
+
+def test_a_guessed_stack_warns_and_axes_settle_it():
+    params = jax.eval_shape(attention().init, KEY, X)["params"]
+    guess = functools.partial(lt_linen.quantize_weights, recipe="fp8_row")
+    with pytest.warns(UserWarning, match=r"2 of the kernels are stacks.*o_proj.*`axes`"):
+        guessed = jax.eval_shape(guess, params)
+    assert kernel_shapes(guessed) == {"q_proj": (200, 4, 64), "o_proj": (4, 64, 200)}
+
+    params |= {"Dense_0": {"kernel": spec((3, 8, 16), F32)}}
+    told = jax.eval_shape(functools.partial(guess, axes=by_name), params)
+    assert kernel_shapes(told) == {
+        "q_proj": (200, 256),
+        "o_proj": (256, 200),
+        "Dense_0": (3, 8, 16),
+    }
+
+
+@pytest.mark.parametrize("axes", [2, (0, 2), (0, 0), (), 3, 0.0, "k"], ids=repr)
+def test_impossible_axes_are_refused(axes):
+    with pytest.raises(ValueError, match=r"axes gave .* \('q',\), of shape \(200, 2, 8\)"):
+        lt_linen.quantize_weights({"q": {"kernel": W}}, "int8", axes=lambda *_: axes)
+
+
+@pytest.mark.parametrize(
+    ("format", "q_proj", "o_proj"),
+    [
+        ("int8", [P("heads", None)] * 2, [P(None, "heads"), P(None, None)]),
+        ("int4", [P(None, "heads")] * 3, [P("heads", None), P(None, None), P(None, None)]),
+    ],
+)
+def test_kept_metadata_shards_the_stored_arrays(format, q_proj, o_proj):
+    model = attention()
+    variables = jax.jit(model.init)(KEY, X)
+    boxed = jax.jit(functools.partial(quantize, format=format, keep_metadata=True))(variables)
+    plain = jax.jit(functools.partial(quantize, format=format))(variables)
+    assert_same(nn.unbox(boxed), plain, tolerance=0)
+    specs = nn.get_partition_spec(boxed)["params"]
+    assert [jax.tree.leaves(specs[name]) for name in ("q_proj", "o_proj")] == [q_proj, o_proj]
+    loaded = serialization.from_bytes(boxed, serialization.to_bytes(boxed))
+
+    apply = jax.jit(lt_linen.substitute()(model.apply))
+    with jax.default_matmul_precision("highest"):
+        want = apply(plain, X)
+        mesh = Mesh(jax.devices("cpu")[:4], ("heads",), axis_types=(AxisType.Auto,))
+        with jax.set_mesh(mesh):
+            found = apply(jax.device_put(loaded, nn.get_sharding(loaded, mesh)), X)
+    assert_same(found, want)
+
+
+def test_kept_metadata_follows_a_scan_and_logical_names():
+    class Layer(nn.Module):
+        @nn.compact
+        def __call__(self, x, _):
+            box = functools.partial(nn.with_logical_partitioning, keyed)
+            return nn.Dense(200, kernel_init=box(("in", "out")), bias_init=box(("out",)))(x), None
+
+    lifts = {"variable_axes": {"params": 0}, "split_rngs": {"params": True}, "length": 3}
+    model = nn.scan(Layer, metadata_params={nn.PARTITION_NAME: "layers"}, **lifts)()
+    served = jax.eval_shape(lambda: quantize(model.init(KEY, X, None), "int8", keep_metadata=True))
+    layer = served["params"]["Dense_0"]
+    assert type(layer["kernel"].data) is nn.LogicallyPartitioned
+    assert layer["kernel"].data.names == ("layers", "out", "in")
+    assert layer["bias"].names == ("layers", "out")
+    with lt_linen.substitute():
+        assert jax.eval_shape(model.apply, served, X, None)[0].shape == X.shape
