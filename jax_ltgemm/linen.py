@@ -87,14 +87,15 @@ def substitute(
     matched = _matched_modules(where, einsum)
     if block.picked:
         matched |= block.modules
-        if block.complaint:
-            warnings.warn(block.complaint, stacklevel=3)
     elif not (matched and block.modules <= matched):
         warnings.warn(
             "substitute picked no Dense or DenseGeneral layer. Check `where`, and that the model "
             "is called inside it." + ("" if einsum else " For Einsum layers, pass einsum=True."),
             stacklevel=3,
         )
+        return
+    if block.complaint:
+        warnings.warn(block.complaint, stacklevel=3)
 
 
 def quantize_weights(

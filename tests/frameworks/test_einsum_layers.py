@@ -104,12 +104,16 @@ def scanned(length):
     return Model(body)
 
 
+# substitute remembers the modules that each `where` has met, and other tests rely on None's.
+only_dense = functools.partial(substitute, where=lambda *_: True)
+
+
 def test_substitute_warns_when_it_misses_most_weights():
     message = r"\(75%\).*'layers', 'Einsum_0', 'kernel'.*einsum=True"
-    with pytest.warns(UserWarning, match=message) as caught, substitute():
+    with pytest.warns(UserWarning, match=message) as caught, only_dense():
         assert lowered(scanned(6)).products == 1
     assert [warning.filename for warning in caught] == [__file__]
-    with substitute():
+    with only_dense():
         assert lowered(scanned(2)).products == 1
     with substitute(einsum=True):
         assert lowered(scanned(6)).products == 2
@@ -118,7 +122,7 @@ def test_substitute_warns_when_it_misses_most_weights():
 def test_packed_weights_count_by_their_elements():
     quantize = functools.partial(lt_linen.quantize_weights, recipe="int4")
     served = jax.eval_shape(lambda: quantize(scanned(2).init(KEY, X)))
-    with substitute():
+    with only_dense():
         assert jax.eval_shape(scanned(2).apply, served, X).shape == (2, 8, 32)
 
 
