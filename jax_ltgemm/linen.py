@@ -227,6 +227,7 @@ def _refuse_quantized_kernel(module: nn.Module) -> None:
         raise TypeError(
             f"The {type(module).__name__} at {module.path} has a {type(kernel).__name__} kernel, "
             "but substitute does not take it over. Leave it out of quantize_weights with `where`."
+            + (" Or pass einsum=True." if isinstance(module, nn.Einsum) else "")
         )
 
 

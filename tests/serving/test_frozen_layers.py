@@ -20,13 +20,21 @@ from jax_ltgemm import linen as lt_linen
 from jax_ltgemm import nnx as lt_nnx
 from tests.frameworks.test_nnx import make
 from tests.support.lowered import lower, spec
-from tests.support.oracle import BF16, F32, wide
+from tests.support.oracle import BF16, E4M3, F32, wide
 from tests.support.packed_oracle import assert_rounds_to, packed, quantized, small_integers
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
 int4 = functools.partial(packed, group_size=16)
-fp8 = functools.partial(quantized, dtype="float8_e4m3fn")
+
+
+def fp8(shape):
+    """Its data is so small that even a GPU's fast accumulation is exact."""
+    w, _ = quantized(shape)
+    data = np.asarray(w.data) // 32
+    return w._replace(data=jnp.asarray(data.astype(E4M3))), (data * wide(w.scale)).mT
+
+
 each_weight = pytest.mark.parametrize(
     ("weight", "recipe"), [(int4, None), (quantized, None), (fp8, "fp8_row")], ids=["4", "8", "fp8"]
 )
