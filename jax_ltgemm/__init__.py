@@ -7,6 +7,8 @@ from jax_ltgemm._api.mlp import gated_mlp, mlp
 from jax_ltgemm._api.moe import moe
 from jax_ltgemm._api.ragged_dot import ragged_dot
 from jax_ltgemm._backends import devices
+from jax_ltgemm._convert.convert import convert
+from jax_ltgemm._convert.quantize_weights import quantize_weights
 from jax_ltgemm._core.tuning import Tuning
 from jax_ltgemm._fp8.recipe import Recipe
 from jax_ltgemm._inspect.explain import explain
@@ -23,6 +25,7 @@ __all__ = [
     "Quantized",
     "Recipe",
     "Tuning",
+    "convert",
     "dot_general",
     "explain",
     "gated_mlp",
@@ -34,6 +37,7 @@ __all__ = [
     "pack",
     "profile",
     "quantize",
+    "quantize_weights",
     "ragged_dot",
     "save_tuning",
 ]

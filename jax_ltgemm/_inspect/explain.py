@@ -1,6 +1,7 @@
 """`explain`: lowers a function for CUDA, and reads what lowering recorded."""
 
 import dataclasses
+import math
 import re
 import uuid
 from collections.abc import Callable, Iterator, Mapping
@@ -8,16 +9,21 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax.extend.mlir.dialects import stablehlo as hlo
+from jax.interpreters import mlir
 
 from jax_ltgemm._api.run import OWN_SCOPES
 from jax_ltgemm._backends import devices
 from jax_ltgemm._backends.record import ATTRIBUTE, Record, attach, read, reporter
+from jax_ltgemm._convert import left_alone
+from jax_ltgemm._core.dtypes import RESULT_TYPES
 from jax_ltgemm._inspect.table import Table, tabulate
 from jax_ltgemm._sharding.automatic import OPERATION_ATTRIBUTE
 
 _ARRAYS = jax.Array, np.ndarray, jax.ShapeDtypeStruct
 # The attribute that names the function which an operation runs.
 _CALLEES = {"func.call": "callee", "stablehlo.composite": "decomposition"}
+_OWN_NAMES = re.compile(rf"\b(?:{'|'.join(map(re.escape, OWN_SCOPES))})(?!\w)(\)*).*")
 
 
 def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Table[Record]:
@@ -25,7 +31,8 @@ def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Table[Recor
 
     Gradients are included and dead code is not. The body of a loop is listed once. On a mesh, the
     sizes of a product in cuBLASLt are those of one device. Nothing is run. Without a GPU, it
-    describes an H100.
+    describes an H100. Under `convert`, it also lists the products that were left alone, and each
+    frozen weight that is dequantised, with an `m` of 0.
 
     Args:
         fn: Any function that can be jitted, or that is.
@@ -77,37 +84,64 @@ def _lower_and_read(traced: jax.stages.Traced) -> list[Record]:
     module: Any = lowered.compiler_ir()
     functions = {op.name.value: op for op in module.body if op.operation.name == "func.func"}
     operations = list(_walk(functions["main"], functions, ""))
-    records = [
-        dataclasses.replace(read(attributes[ATTRIBUTE]), scope=_shorten(scope))
-        for attributes, scope in operations
-        if ATTRIBUTE in attributes
-    ]
+    with module.context:
+        records = [record for op, scope in operations if (record := _record_of(op, scope))]
     # On an automatic mesh, products are planned when XLA's partitioner calls back.
     reported.clear()
-    if any(OPERATION_ATTRIBUTE in attributes for attributes, _ in operations):
+    if any(OPERATION_ATTRIBUTE in _attributes(op) for op, _ in operations):
         devices.register_cpu_targets()
         lowered.compile()
     return records + reported
 
 
 def _walk(parent: Any, functions: Mapping[str, Any], outer: str) -> Iterator[tuple[Any, str]]:
-    """Yields the frontend attributes and the scope of each operation with any, following calls."""
+    """Yields each operation with its scope, following calls."""
     for op in (op for region in parent.regions for block in region for op in block):
         name = re.match(r'loc\((?:callsite\()?"([^"]*)"\(', str(op.location))
         scope = f"{outer}/{name[1]}" if name else outer
-        if "mhlo.frontend_attributes" in op.attributes:
-            attributes = op.attributes["mhlo.frontend_attributes"]
-            yield {each.name: each.attr.value for each in attributes}, scope
+        yield op, scope
         kind = op.operation.name
         inner = functions[op.attributes[_CALLEES[kind]].value] if kind in _CALLEES else op
         starts_afresh = kind in (*_CALLEES, "sdy.manual_computation")
         yield from _walk(inner, functions, scope if starts_afresh else outer)
 
 
+def _attributes(op: Any) -> dict[str, str]:
+    name = "mhlo.frontend_attributes"
+    return {x.name: x.attr.value for x in op.attributes[name]} if name in op.attributes else {}
+
+
+def _record_of(op: Any, scope: str) -> Record | None:
+    """The record that lowering attached, or else that of a product which `convert` left alone."""
+    if text := _attributes(op).get(ATTRIBUTE):
+        return dataclasses.replace(read(text), scope=_shorten(scope))
+    if op.operation.name != "stablehlo.dot_general" or _OWN_NAMES.search(scope):
+        return None
+    if not (found := left_alone.read(scope)):
+        return None
+    reason, weight_is_lhs, scope = found
+    numbers = hlo.DotDimensionNumbers(op.attributes["dot_dimension_numbers"])
+    lhs, rhs, out = (x.type for x in (*op.operands, op.result))
+    batch = math.prod(lhs.shape[axis] for axis in numbers.lhs_batching_dimensions)
+    k = math.prod(lhs.shape[axis] for axis in numbers.lhs_contracting_dimensions)
+    (m, a), (n, b) = (
+        (math.prod(x.shape) // max(batch * k, 1), x)
+        for x in ((rhs, lhs) if weight_is_lhs else (lhs, rhs))
+    )
+    dtypes = tuple(_type_name(x.element_type) for x in (a, b, out))
+    scope = _shorten(scope.removesuffix("/dot_general"))
+    return Record(m, n, k, batch, dtypes, "xla", reason=f"left alone: {reason.value}", scope=scope)
+
+
+def _type_name(element_type: Any) -> str:
+    """NumPy's name for one of MLIR's types."""
+    names = (x.name for x in RESULT_TYPES if mlir.dtype_to_ir_type(x) == element_type)
+    return next(names, str(element_type))
+
+
 def _shorten(scope: str) -> str:
     """Removes this library's own names from both ends of a name stack."""
-    own = "|".join(map(re.escape, OWN_SCOPES))
-    scope = re.sub(rf"\b(?:{own})(?!\w)(\)*).*", r"\1", scope)
+    scope = _OWN_NAMES.sub(r"\1", scope)
     return re.sub(r"^/jit\(explained_\w+\)", "", scope).strip("/")
 
 

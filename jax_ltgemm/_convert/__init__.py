@@ -1,0 +1,1 @@
+"""`convert` and `quantize_weights`, which work on the traced program of a whole function."""

@@ -1,0 +1,165 @@
+"""`Layout`: where a reshaped, transposed or sliced array lies in the array that it came from."""
+
+import dataclasses
+import itertools
+import math
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.extend.core import JaxprEqn
+
+from jax_ltgemm._core.shapes import Shape
+
+# The primitives through which a weight stays a weight. The first kind leaves each element in place.
+_IN_PLACE = {"convert_element_type", "copy", "name", "stop_gradient"}
+_IN_PLACE |= {"sharding_constraint", "reshard", "device_put", "pvary"}
+_RESHAPES = {"reshape", "squeeze", "broadcast_in_dim"}
+_OTHER_MOVES = {"transpose", "slice", "dynamic_slice", "split", "unstack"}
+
+
+class NoLayout(Exception):
+    """Strides cannot describe the result, or a frozen weight cannot be used in that way."""
+
+
+class Factor(NamedTuple):
+    """An index that takes `length` steps of `stride` along one axis of the source."""
+
+    axis: int
+    stride: int
+    length: int
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Layout:
+    """A strided view, as NumPy has them, but with each stride along one axis of the source.
+
+    Attributes:
+        factors: The view's elements in order, from the slowest index to the fastest. They need not
+            end where the axes of `shape` do, so a reshape changes only `shape`.
+        starts: The view's first element, along each axis of the source.
+        shifts: Traced amounts to add to `starts`, by axis.
+    """
+
+    shape: Shape = dataclasses.field(metadata={"static": True})
+    factors: tuple[Factor, ...] = dataclasses.field(metadata={"static": True})
+    starts: tuple[int, ...] = dataclasses.field(metadata={"static": True})
+    shifts: dict[int, Any] = dataclasses.field(default_factory=dict)
+
+    @staticmethod
+    def whole(shape: Shape) -> "Layout":
+        factors = tuple(Factor(axis, 1, length) for axis, length in enumerate(shape))
+        return Layout(shape, factors, (0,) * len(shape))
+
+    def axes(self) -> list[list[Factor]]:
+        """The factors of each axis of the view. An axis of length 1 has none."""
+        if not all(isinstance(length, int) and length for length in self.shape):
+            raise NoLayout
+        remaining, axes = merge(self.factors), []
+        for length in self.shape:
+            factors = []
+            while length > 1:
+                factor = remaining.pop(0)
+                inner = factor.length // length
+                if factor.length == inner * length and inner > 1:
+                    remaining.insert(0, factor._replace(length=inner))
+                    factor = Factor(factor.axis, factor.stride * inner, length)
+                if length % factor.length:
+                    raise NoLayout
+                factors.append(factor)
+                length //= factor.length
+            axes.append(factors)
+        return axes
+
+    def reshape(self, shape: Sequence[int]) -> "Layout":
+        return dataclasses.replace(self, shape=tuple(shape))
+
+    def transpose(self, order: Sequence[int]) -> "Layout":
+        axes = self.axes()
+        factors = join(axes[axis] for axis in order)
+        return dataclasses.replace(self, shape=tuple(self.shape[i] for i in order), factors=factors)
+
+    def slice(self, axis: int, start: Any, length: int, step: int = 1) -> "Layout":
+        """Takes `length` elements along an axis. `start` may be traced, and must be in range."""
+        if length == self.shape[axis]:
+            return self
+        axes, is_static = self.axes(), isinstance(start, int)
+        outer, *inner = axes[axis] or [Factor(0, 1, 1)]
+        unit = size(inner)
+        if not length or (inner and (not is_static or step > 1 or start % unit or length % unit)):
+            raise NoLayout
+        axes[axis] = [Factor(outer.axis, outer.stride * step, length // unit), *inner]
+        starts, shifts = list(self.starts), dict(self.shifts)
+        if is_static:
+            starts[outer.axis] += start // unit * outer.stride
+        else:
+            shifts[outer.axis] = shifts.get(outer.axis, 0) + start * outer.stride
+        shape = (*self.shape[:axis], length, *self.shape[axis + 1 :])
+        return Layout(shape, join(axes), tuple(starts), shifts)
+
+    def pick(self, axis: int, index: Any) -> "Layout":
+        return self.slice(axis, index, 1).reshape(self.shape[:axis] + self.shape[axis + 1 :])
+
+
+def join(axes: Iterable[Iterable[Factor]]) -> tuple[Factor, ...]:
+    return tuple(itertools.chain.from_iterable(axes))
+
+
+def size(factors: Iterable[Factor]) -> int:
+    return math.prod(factor.length for factor in factors)
+
+
+def in_source_order(factors: Iterable[Factor]) -> list[Factor]:
+    return sorted(factors, key=lambda factor: (factor.axis, -factor.stride))
+
+
+def merge(factors: Iterable[Factor]) -> list[Factor]:
+    """Joins neighbours that continue each other, and drops factors of length 1."""
+    merged: list[Factor] = []
+    for factor in (each for each in factors if each.length != 1):
+        if merged and merged[-1][:2] == (factor.axis, factor.stride * factor.length):
+            factor = factor._replace(length=merged.pop().length * factor.length)
+        merged.append(factor)
+    return merged
+
+
+def is_move(eqn: JaxprEqn) -> bool:
+    """Whether the equation only casts, places, rearranges or slices its first operand."""
+    name = eqn.primitive.name
+    if name == "broadcast_in_dim":
+        return bool(eqn.invars[0].aval.size == eqn.outvars[0].aval.size)
+    if name in _IN_PLACE:
+        return len(eqn.invars) == 1
+    return name in _RESHAPES or name in _OTHER_MOVES
+
+
+def follow(layout: Layout, eqn: JaxprEqn, indices: Sequence[Any]) -> list[Layout]:
+    """The layout of each result of a move. `indices` are the operands after the first."""
+    name, params, shapes = eqn.primitive.name, eqn.params, [x.aval.shape for x in eqn.outvars]
+    if name in _RESHAPES:
+        if name == "reshape" and params["dimensions"] is not None:
+            layout = layout.transpose(params["dimensions"])
+        return [layout.reshape(shapes[0])]
+    if name == "transpose":
+        return [layout.transpose(params["permutation"])]
+    if name == "unstack":
+        return [layout.pick(params["axis"], index) for index in range(len(shapes))]
+    if name == "split":
+        axis, lengths = params["axis"], [int(length) for length in params["sizes"]]
+        starts = itertools.accumulate(lengths, initial=0)
+        return [layout.slice(axis, *pair) for pair in zip(starts, lengths, strict=False)]
+    for axis, length in enumerate(shapes[0]):
+        if name == "slice" and length != layout.shape[axis]:
+            step = params["strides"][axis] if params["strides"] else 1
+            layout = layout.slice(axis, int(params["start_indices"][axis]), length, int(step))
+        elif name == "dynamic_slice" and length != layout.shape[axis]:
+            layout = layout.slice(axis, _clamp(indices[axis], layout.shape[axis] - length), length)
+    return [layout]
+
+
+def _clamp(index: Any, last: int) -> Any:
+    if isinstance(index, jax.core.Tracer):
+        return jnp.clip(index.astype(jnp.int32), 0, last)
+    return min(max(int(index), 0), last)

@@ -1,0 +1,184 @@
+"""`quantize_weights`, which learns from a trace which axes of each weight are contracted."""
+
+import collections
+import functools
+import itertools
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import NamedSharding, PartitionSpec
+
+from jax_ltgemm._convert import arguments
+from jax_ltgemm._convert.convert import plan_call
+from jax_ltgemm._convert.equations import FLOATS
+from jax_ltgemm._convert.layout import Factor, Layout, NoLayout, join, size
+from jax_ltgemm._convert.plan import Use
+from jax_ltgemm._convert.policy import Policy, Where, check_where
+from jax_ltgemm._convert.stored import StoredWeight
+from jax_ltgemm._core.dtypes import I8
+from jax_ltgemm._core.shapes import Shape
+from jax_ltgemm._fp8.recipe import Recipe, quantize_weight, require_recipe
+from jax_ltgemm._quantize.frozen import Frozen
+from jax_ltgemm._quantize.pack import pack
+from jax_ltgemm._quantize.quantized import quantize_tiles
+from jax_ltgemm._quantize.reference import Copy
+
+_Params = TypeVar("_Params")
+_INTEGER_FORMATS: dict[str, Callable[[jax.Array], Frozen]] = {
+    "int8": functools.partial(quantize_tiles, copy=Copy(I8, (-1, 1), transposed=True)),
+    "int4": pack,
+}
+
+
+def quantize_weights(
+    fn: Callable[..., Any],
+    params: _Params,
+    *example_args: Any,
+    format: Recipe | str,
+    where: Where | None = None,
+) -> _Params:
+    """Stores the weights of `fn(params, *example_args)` in a few bits, for `convert(fn)`.
+
+    The tree keeps its structure, its shardings and its ties. Each picked weight becomes a private
+    pytree that can be saved, and that `fn` sees in its original shape and type under `convert`.
+
+    Args:
+        example_args: Only their shapes and types matter, so `jax.ShapeDtypeStruct`s will do.
+        format: A recipe, for FP8 with that recipe's scales; `"int8"`, with a scale for each output;
+            or `"int4"`, as `pack` makes by default.
+        where: As for `convert`. The integer formats are not recipes, so `None` then picks all.
+
+    Warns:
+        UserWarning: If no weight is picked, and for each that stays as it is because its products
+            contract different axes.
+    """
+    recipe, freeze = _check_format(format)
+    policy, uses = Policy(recipe, check_where(where)), collections.defaultdict(list)
+    arrays, signature, _ = arguments.flatten((params, *example_args), {})
+    by_name = dict(zip(signature.names, arrays, strict=True))
+
+    def find_uses(arrays: list[Any]) -> None:
+        for use in plan_call(arguments.trace(fn, signature, arrays), signature, {0}, policy)[1]:
+            if not use.origin.is_frozen:
+                uses[id(by_name[use.origin.name])].append(use)  # Tied weights are one object.
+
+    jax.eval_shape(find_uses, arrays)
+    stored, picked = {}, [each for each in uses.values() if any(x.is_picked for x in each)]
+    if not picked:
+        warnings.warn("quantize_weights picked no weight. Check `where`.", stacklevel=2)
+    for its_uses in picked:
+        name = its_uses[0].origin.name
+        try:
+            stored[id(by_name[name])] = _store(by_name[name], its_uses, freeze)
+        except NoLayout as reason:
+            why = str(reason) or "it is reshaped or chosen in a way that hides its contracted axes"
+            warnings.warn(f"quantize_weights leaves {name} as it is: {why}.", stacklevel=2)
+    (params, *_), _, _ = signature.rebuild([stored.get(id(x), x) for x in arrays])
+    return params
+
+
+def _check_format(format: Any) -> tuple[Recipe | None, Callable[[jax.Array], Frozen]]:
+    if format in tuple(_INTEGER_FORMATS):
+        return None, _INTEGER_FORMATS[format]
+    try:
+        recipe = require_recipe(format)
+    except (TypeError, ValueError) as error:
+        raise type(error)(
+            f'format is {format!r}. Pass "int4", "int8", "fp8_tensor", "fp8_row", "fp8_block" or a '
+            "jax_ltgemm.Recipe."
+        ) from None
+    return recipe, functools.partial(quantize_weight, recipe=recipe)
+
+
+class _Roles(NamedTuple):
+    """The factors of a weight, by the axis of `[..., K, N]` that they go to."""
+
+    stack: list[Factor]
+    k: list[Factor]
+    n: list[Factor]
+
+
+def _store(w: Any, uses: Sequence[Use], freeze: Callable[[jax.Array], Frozen]) -> StoredWeight:
+    if w.dtype not in FLOATS:
+        raise NoLayout(f"its type is {w.dtype}")
+    w = jnp.asarray(w)
+    factors = _cut_at_strides(w.shape, uses)
+    roles = _assign_roles(factors, uses)
+    sharding = jax.typeof(w).sharding if isinstance(w, jax.core.Tracer) else w.sharding
+    spec = sharding.spec if isinstance(sharding, NamedSharding) else ()
+    # An axis's mesh axes go to its outermost factor, and stay in force if that leads its group.
+    names = {
+        x: spec[x.axis] if isinstance(spec[x.axis], tuple) else (spec[x.axis],)
+        for x in factors
+        if x.axis < len(spec) and spec[x.axis] and x.stride * x.length == w.shape[x.axis]
+    }
+    groups = [[x] for x in roles.stack]
+    groups += [sorted(group, key=lambda x: x not in names) for group in (roles.k, roles.n)]
+
+    def arrange(w: jax.Array) -> jax.Array:
+        w = w.reshape([x.length for x in factors]).transpose([*map(factors.index, join(groups))])
+        return w.reshape([size(group) for group in groups])
+
+    if names:
+        specs = (tuple(name for x in group for name in names.get(x, ())) for group in groups)
+        matrices = _sharded(
+            arrange, w, sharding.update(spec=PartitionSpec(*(x or None for x in specs)))
+        )
+    else:
+        matrices = arrange(w)
+    places = {
+        x: Factor(axis, size(group[index + 1 :]), x.length)
+        for axis, group in enumerate(groups)
+        for index, x in enumerate(group)
+    }
+    layout = Layout(w.shape, tuple(places[x] for x in factors), (0,) * len(groups))
+    return StoredWeight.of(freeze(matrices), layout, w.dtype)
+
+
+def _sharded(function: Callable[..., jax.Array], w: jax.Array, sharding: NamedSharding) -> Any:
+    if not sharding.mesh.explicit_axes:
+        return jax.jit(function, out_shardings=sharding)(w)
+    axes = sharding.mesh.explicit_axes
+    with jax.sharding.use_abstract_mesh(sharding.mesh.abstract_mesh):
+        return jax.jit(jax.sharding.auto_axes(function, axes=axes, out_sharding=sharding))(w)
+
+
+def _factors_of(use: Use, axes: Sequence[int] | None = None) -> tuple[Factor, ...]:
+    if use.origin.layout is None:
+        raise NoLayout
+    factors = use.origin.layout.axes()
+    return join(factors if axes is None else (factors[axis] for axis in axes))
+
+
+def _cut_at_strides(shape: Shape, uses: Sequence[Use]) -> list[Factor]:
+    """Splits the weight's axes wherever a product's view of them does."""
+    factors, seen = [], join(map(_factors_of, uses))
+    for axis, length in enumerate(shape):
+        strides = sorted({1, length, *(x.stride for x in seen if x.axis == axis)}, reverse=True)
+        for outer, stride in itertools.pairwise(strides):
+            if outer % stride:
+                raise NoLayout
+            factors.append(Factor(axis, stride, outer // stride))
+    return factors
+
+
+def _assign_roles(factors: Sequence[Factor], uses: Sequence[Use]) -> _Roles:
+    """What no product contracts or keeps as columns is stacked: layers, experts and the like."""
+
+    def covered(use: Use, axes: Sequence[int]) -> list[Factor]:
+        parts = _factors_of(use, axes)
+        return [
+            x
+            for x in factors
+            if any(y.axis == x.axis and y.stride <= x.stride < y.stride * y.length for y in parts)
+        ]
+
+    k, *others = (covered(use, use.axes.summed) for use in uses)
+    if any(other != k for other in others):
+        raise NoLayout("its products contract different axes")
+    free = [covered(use, use.axes.free) for use in uses]
+    n = [x for x in factors if all(x in each for each in free)]
+    return _Roles([x for x in factors if x not in k and x not in n], k, n)
