@@ -2,7 +2,7 @@
 
 import dataclasses
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -101,20 +101,33 @@ def write_back(nodes: list[Any], updates: Any) -> None:
 
 
 class Traced(NamedTuple):
-    """A function's program, what to run it on, and the tree of `separate((result, updates))`."""
+    """A traced call.
 
-    jaxpr: Any
+    Attributes:
+        inputs: What to run the program on.
+        sources: For each input, the index of the array that it is, or is a leaf of.
+        results: Makes `separate((result, updates))` of the program's results.
+    """
+
+    program: Any
     inputs: list[Any]
+    sources: list[int]
     results: Any
 
 
-def trace(fn: Callable[..., Any], signature: Signature, arrays: Sequence[Any]) -> Traced:
-    """Each frozen weight becomes a `View`, which `fn` sees as an array."""
-    inputs, types = [], []
-    for name, array in zip(signature.names, arrays, strict=True):
-        value = _as_view(name, array) if _is_frozen(array) else array
-        inputs.append(value)
-        types.append(_stand_in(value, getattr(array, "dtype", BF16)))
+def trace(
+    fn: Callable[..., Any], signature: Signature, arrays: Sequence[Any], as_is: Container[str] = ()
+) -> Traced:
+    """Each frozen weight that `as_is` does not name is a `View`, which `fn` sees as an array."""
+    inputs, sources, types = list[Any](), list[int](), []
+    for index, (name, array) in enumerate(zip(signature.names, arrays, strict=True)):
+        value = _as_view(name, array) if _is_frozen(array) and name not in as_is else array
+        is_view = isinstance(value, View)
+        leaves = [value] if is_view else jax.tree.leaves(value)
+        inputs += leaves
+        sources += [index] * len(leaves)
+        dtype = array.dtype if isinstance(array, StoredWeight) else BF16
+        types.append(_stand_in(value, dtype) if is_view else jax.tree.map(jax.typeof, value))
 
     def on_arrays(*arrays: Any) -> tuple[list[Any], Static]:
         args, kwargs, nodes = signature.rebuild(arrays)
@@ -129,8 +142,8 @@ def trace(fn: Callable[..., Any], signature: Signature, arrays: Sequence[Any]) -
         return separate((result, changed and _nnx().from_flat_state(changed)))
 
     on_arrays.__name__ = getattr(fn, "__name__", "fn")
-    jaxpr, results = jax.make_jaxpr(on_arrays, return_shape=True)(*types)
-    return Traced(jaxpr, inputs, jax.tree.structure(results))
+    program, results = jax.make_jaxpr(on_arrays, return_shape=True)(*types)
+    return Traced(program, inputs, sources, jax.tree.structure(results))
 
 
 def _state_of(nodes: list[Any]) -> dict[Any, tuple[Any, list[Any]]]:
@@ -140,17 +153,15 @@ def _state_of(nodes: list[Any]) -> dict[Any, tuple[Any, list[Any]]]:
 
 
 def _as_view(name: str, value: AnyFrozen) -> View | jax.Array:
-    is_stored = isinstance(value, StoredWeight)
-    layout = layout_of(name, value) if is_stored else Layout.whole(value.shape)
-    weight: Any = as_weight(name, value.frozen if is_stored else value)
+    weight: Any = as_weight(name, value.frozen if isinstance(value, StoredWeight) else value)
+    if isinstance(value, StoredWeight):
+        return View(cut.with_full_scale(weight), layout_of(name, value))
     if weight.ndim < 2 or 0 in weight.shape:
         return weight.dequantize(BF16)
-    return View(cut.with_full_scale(weight), layout)
+    return View(cut.with_full_scale(weight), Layout.whole(weight.shape))
 
 
 def _stand_in(value: Any, dtype: np.dtype) -> Any:
-    if not isinstance(value, View):
-        return jax.typeof(value)
     leaf = jax.typeof(jax.tree.leaves(value.weight)[0])
     sharding = leaf.sharding.update(spec=value.spec())
     return leaf.update(shape=value.layout.shape, dtype=dtype, sharding=sharding)

@@ -1,9 +1,10 @@
 """`convert`."""
 
+import contextlib
 import functools
 import operator
 import warnings
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Container, Sequence
 from typing import Any, ParamSpec, TypeVar
 
 import jax
@@ -11,13 +12,15 @@ import jax
 from jax_ltgemm._convert import arguments
 from jax_ltgemm._convert.arguments import Signature, Static, Traced
 from jax_ltgemm._convert.layout import Layout
-from jax_ltgemm._convert.plan import Origin, Plan, Use, make_plan
+from jax_ltgemm._convert.plan import Findings, Origin, make_plan
 from jax_ltgemm._convert.policy import Policy, Where, check_where
 from jax_ltgemm._convert.rewrite import Rewriter
 from jax_ltgemm._convert.view import View
 from jax_ltgemm._fp8.recipe import RecipeLike, parse_recipe
+from jax_ltgemm._quantize.frozen import Frozen
 
-_Arguments, _Result = ParamSpec("_Arguments"), TypeVar("_Result")
+_Arguments = ParamSpec("_Arguments")
+_Result = TypeVar("_Result")
 
 
 def convert(
@@ -53,10 +56,9 @@ def convert(
     policy, positions = Policy(parse_recipe(recipe), check_where(where)), _check_argnums(argnums)
 
     def run(signature: Signature, held: frozenset[int], arrays: list[Any]) -> tuple[Any, Static]:
-        traced = arguments.trace(fn, signature, arrays)
-        plan, uses = plan_call(traced, signature, held, policy)
-        results = Rewriter().run_to_arrays(traced.jaxpr, plan, *traced.inputs)
-        has_work = any(use.is_picked or use.origin.is_frozen for use in uses)
+        traced, (plan, uses, _) = trace_and_plan(fn, signature, arrays, held, policy)
+        results = Rewriter().run_to_arrays(traced.program, plan, *traced.inputs)
+        has_work = any(x.is_picked for x in uses) or any(isinstance(x, View) for x in traced.inputs)
         return traced.results.unflatten(results), arguments.separate(has_work)[1]
 
     run.__name__ = getattr(fn, "__name__", "converted")
@@ -90,20 +92,43 @@ _NOTHING_PICKED = (
 )
 
 
-def plan_call(
-    traced: Traced, signature: Signature, held: Collection[int], policy: Policy
-) -> tuple[Plan, list[Use]]:
-    """Plans a traced call, whose weights are those that are frozen or in the arguments `held`."""
-    inputs = zip(traced.inputs, traced.jaxpr.in_avals, strict=True)
-    origins = [
-        Origin(name, isinstance(x, View), Layout.whole(aval.shape))
-        if isinstance(x, View) or position in held
-        else None
-        for (x, aval), name, position in zip(
-            inputs, signature.names, signature.positions, strict=True
-        )
-    ]
-    return make_plan(traced.jaxpr, origins, policy)
+def trace_and_plan(
+    fn: Callable[..., Any],
+    signature: Signature,
+    arrays: Sequence[Any],
+    held: Container[int],
+    policy: Policy,
+) -> tuple[Traced, Findings]:
+    """The call's weights are those that are frozen, and the arrays in the arguments `held`."""
+
+    def attempt(as_is: Container[str]) -> tuple[Traced, Findings]:
+        traced = arguments.trace(fn, signature, arrays, as_is)
+        inputs = zip(traced.inputs, traced.sources, traced.program.in_avals, strict=True)
+        origins = [
+            Origin(signature.names[index], isinstance(x, View), Layout.whole(aval.shape))
+            if isinstance(x, View) or signature.positions[index] in held
+            else None
+            for x, index, aval in inputs
+        ]
+        return traced, make_plan(traced.program, origins, policy)
+
+    # This library's own calls choose their kernels while tracing, so they need the frozen weight
+    # itself, and our layers may not even accept an array of its shape. If `fn` also needs it to be
+    # an array, they get it dequantised, which `explain` reports.
+    frozen = {
+        name for name, x in zip(signature.names, arrays, strict=True) if isinstance(x, Frozen)
+    }
+    try:
+        traced, findings = attempt(())
+    except Exception:
+        if frozen:
+            with contextlib.suppress(Exception):  # The first error is the one to report.
+                return attempt(frozen)
+        raise
+    if as_is := frozen & findings.passed_to_library:
+        with contextlib.suppress(TypeError, AttributeError):
+            return attempt(as_is)
+    return traced, findings
 
 
 def _check_argnums(argnums: Any) -> tuple[int, ...]:

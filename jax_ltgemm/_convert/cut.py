@@ -43,6 +43,10 @@ def is_packed_along(weight: Frozen, axis: int) -> bool:
     return isinstance(weight, Packed) and leaf_axis(weight, axis) == weight.ndim - 2
 
 
+def has_order(weight: Frozen) -> bool:
+    return isinstance(weight, Packed) and weight.order is not None
+
+
 def tiles(weight: Frozen, axis: int) -> Any:
     """For each leaf, how many elements along the axis share an entry, or 0 if all of them do."""
     length, stored = weight.shape[axis], leaf_axis(weight, axis)
@@ -62,14 +66,16 @@ def cut(weight: Frozen, axis: int, selection: Selection) -> Frozen:
     """The selected part, still in its few bits. Raises `NoLayout` if it cuts words or groups."""
     if selection.is_all_of(weight.shape[axis]):
         return weight
-    stored, count = leaf_axis(weight, axis), len(selection.offsets)
+    stored = leaf_axis(weight, axis)
 
     def cut_leaf(leaf: jax.Array, tile: int) -> jax.Array:
         if not tile:
             return leaf
         if selection.is_range_from_multiple_of(tile):
             start = selection.start if tile == 1 else selection.start // tile
-            return lax.dynamic_slice_in_dim(leaf, start, ceil_div(count, tile), stored)
+            return lax.dynamic_slice_in_dim(
+                leaf, start, ceil_div(len(selection.offsets), tile), stored
+            )
         return jnp.take(leaf, selection.indices() // tile, stored, mode="clip")
 
     each_tile = tiles(weight, axis)
@@ -77,6 +83,7 @@ def cut(weight: Frozen, axis: int, selection: Selection) -> Frozen:
         unit = max(each_tile.words, each_tile.scale)
         if weight.order is not None or not selection.is_range_from_multiple_of(unit):
             raise NoLayout
+        count = len(selection.offsets)
         is_last = selection.start + count == weight.shape[axis]
         if count % each_tile.words and not is_last:
             raise NoLayout
@@ -89,7 +96,7 @@ def widen_packed_rows(weight: Packed, rows: Any, dtype: np.dtype) -> jax.Array:
     if weight.transposed:
         return widen_packed_rows(weight.mT, rows, dtype).mT
     per_word, stack = _per_word(weight), weight.shape[:-2]
-    rows = jnp.broadcast_to(jnp.asarray(rows)[:, None], (*stack, len(rows), 1))
+    rows = jnp.broadcast_to(jnp.asarray(rows)[:, None], (*stack, rows.size, 1))
     if weight.order is not None:
         rows = jnp.take_along_axis(jnp.argsort(weight.order, -2), rows, -2)
 
@@ -104,7 +111,7 @@ def widen_packed_rows(weight: Packed, rows: Any, dtype: np.dtype) -> jax.Array:
 
 
 def with_full_scale(weight: Frozen) -> Frozen:
-    """Gives a checked Quantized's scale the data's rank and leading axes, as Packed's leaves have."""
+    """Gives a checked Quantized's scale the data's rank and leading axes, like a Packed's."""
     if isinstance(weight, Packed):
         return weight
     data, scale = weight.data, weight.scale

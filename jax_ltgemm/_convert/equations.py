@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from jax import lax
-from jax.extend.core import JaxprEqn
 
 from jax_ltgemm._core.dtypes import F32, F64, SIXTEEN_BIT
 from jax_ltgemm._core.precision import parse_precision
 
+Equation = Any  # A `JaxprEqn`, whose own annotations do not say that its operands have shapes.
 PRODUCTS = ("dot_general", "ragged_dot_general")
 RULES = ("custom_jvp_call", "custom_vjp_call")
 FLOATS = (F64, F32, *SIXTEEN_BIT)
@@ -24,7 +24,7 @@ class Axes(NamedTuple):
     groups: tuple[int, ...] = ()  # Only a grouped product's right operand has these.
 
 
-def axes_of(eqn: JaxprEqn, side: int) -> Axes:
+def axes_of(eqn: Equation, side: int) -> Axes:
     """Those of the left operand if `side` is 0, and of the right one if it is 1."""
     ragged = eqn.params.get("ragged_dot_dimension_numbers")
     summed, batch = ragged.dot_dimension_numbers if ragged else eqn.params["dimension_numbers"]
@@ -38,12 +38,12 @@ def size_of(shape: Sequence[Any], axes: Sequence[int]) -> Any:
     return math.prod(shape[axis] for axis in axes)
 
 
-def precision_of(eqn: JaxprEqn) -> Any:
+def precision_of(eqn: Equation) -> Any:
     """Tracing has already applied JAX's default, which must not be read again."""
     return eqn.params["precision"] or lax.Precision.DEFAULT
 
 
-def is_supported(eqn: JaxprEqn, side: int) -> bool:
+def is_supported(eqn: Equation, side: int) -> bool:
     """Whether our products can stand in for this one, with that side as the weight."""
     if not all(x.aval.dtype in FLOATS for x in (*eqn.invars[:2], *eqn.outvars)):
         return False
@@ -58,7 +58,7 @@ def is_supported(eqn: JaxprEqn, side: int) -> bool:
     return side == 1 and is_plain and has_ragged_rows and eqn.invars[1].aval.ndim == 3
 
 
-def bodies_of(eqn: JaxprEqn) -> Sequence[Any]:
+def bodies_of(eqn: Equation) -> Sequence[Any]:
     """The programs inside a construct that can be rebuilt around new ones, or nothing."""
     params = eqn.params
     match eqn.primitive.name:
@@ -80,7 +80,7 @@ def opened(program: Any) -> tuple[Any, Sequence[Any]]:
     return getattr(program, "jaxpr", program), getattr(program, "consts", ())
 
 
-def scan_parts(eqn: JaxprEqn) -> tuple[slice, slice, slice]:
+def scan_parts(eqn: Equation) -> tuple[slice, slice, slice]:
     """Which operands of a scan are constant, carried and scanned. Scanned ones lose an axis."""
     body, _ = opened(eqn.params["jaxpr"])
 
@@ -92,7 +92,7 @@ def scan_parts(eqn: JaxprEqn) -> tuple[slice, slice, slice]:
     return slice(whole - carried), slice(whole - carried, whole), slice(whole, None)
 
 
-def while_parts(eqn: JaxprEqn) -> tuple[slice, slice, slice]:
+def while_parts(eqn: Equation) -> tuple[slice, slice, slice]:
     """Which operands of a loop are the condition's constants, the body's, and carried."""
     first = eqn.params["cond_nconsts"]
     second = first + eqn.params["body_nconsts"]

@@ -8,13 +8,14 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax.extend.core import JaxprEqn
+import numpy as np
 
+from jax_ltgemm._convert.equations import Equation
 from jax_ltgemm._core.shapes import Shape
 
 # The primitives through which a weight stays a weight. The first kind leaves each element in place.
 _IN_PLACE = {"convert_element_type", "copy", "name", "stop_gradient"}
-_IN_PLACE |= {"sharding_constraint", "reshard", "device_put", "pvary"}
+_IN_PLACE |= {"sharding_constraint", "reshard", "pvary"}
 _RESHAPES = {"reshape", "squeeze", "broadcast_in_dim"}
 _OTHER_MOVES = {"transpose", "slice", "dynamic_slice", "split", "unstack"}
 
@@ -85,10 +86,15 @@ class Layout:
         """Takes `length` elements along an axis. `start` may be traced, and must be in range."""
         if length == self.shape[axis]:
             return self
+        if not length:
+            raise NoLayout
+        before, after = self.shape[:axis], self.shape[axis + 1 :]
+        if step > 1 and step * length == self.shape[axis]:
+            return self.reshape((*before, length, step, *after)).pick(axis + 1, start)
         axes, is_static = self.axes(), isinstance(start, int)
-        outer, *inner = axes[axis] or [Factor(0, 1, 1)]
+        outer, *inner = axes[axis]
         unit = size(inner)
-        if not length or (inner and (not is_static or step > 1 or start % unit or length % unit)):
+        if inner and (not is_static or step > 1 or start % unit or length % unit):
             raise NoLayout
         axes[axis] = [Factor(outer.axis, outer.stride * step, length // unit), *inner]
         starts, shifts = list(self.starts), dict(self.shifts)
@@ -96,8 +102,7 @@ class Layout:
             starts[outer.axis] += start // unit * outer.stride
         else:
             shifts[outer.axis] = shifts.get(outer.axis, 0) + start * outer.stride
-        shape = (*self.shape[:axis], length, *self.shape[axis + 1 :])
-        return Layout(shape, join(axes), tuple(starts), shifts)
+        return Layout((*before, length, *after), join(axes), tuple(starts), shifts)
 
     def pick(self, axis: int, index: Any) -> "Layout":
         return self.slice(axis, index, 1).reshape(self.shape[:axis] + self.shape[axis + 1 :])
@@ -125,22 +130,22 @@ def merge(factors: Iterable[Factor]) -> list[Factor]:
     return merged
 
 
-def is_move(eqn: JaxprEqn) -> bool:
+def is_move(eqn: Equation) -> bool:
     """Whether the equation only casts, places, rearranges or slices its first operand."""
     name = eqn.primitive.name
     if name == "broadcast_in_dim":
         return bool(eqn.invars[0].aval.size == eqn.outvars[0].aval.size)
-    if name in _IN_PLACE:
-        return len(eqn.invars) == 1
-    return name in _RESHAPES or name in _OTHER_MOVES
+    return name in _IN_PLACE or name in _RESHAPES or name in _OTHER_MOVES
 
 
-def follow(layout: Layout, eqn: JaxprEqn, indices: Sequence[Any]) -> list[Layout]:
+def follow(layout: Layout, eqn: Equation, indices: Sequence[Any]) -> list[Layout]:
     """The layout of each result of a move. `indices` are the operands after the first."""
     name, params, shapes = eqn.primitive.name, eqn.params, [x.aval.shape for x in eqn.outvars]
     if name in _RESHAPES:
         if name == "reshape" and params["dimensions"] is not None:
             layout = layout.transpose(params["dimensions"])
+        if name == "broadcast_in_dim" and not _is_sorted(params["broadcast_dimensions"]):
+            layout = layout.transpose(np.argsort(params["broadcast_dimensions"]).tolist())
         return [layout.reshape(shapes[0])]
     if name == "transpose":
         return [layout.transpose(params["permutation"])]
@@ -155,11 +160,16 @@ def follow(layout: Layout, eqn: JaxprEqn, indices: Sequence[Any]) -> list[Layout
             step = params["strides"][axis] if params["strides"] else 1
             layout = layout.slice(axis, int(params["start_indices"][axis]), length, int(step))
         elif name == "dynamic_slice" and length != layout.shape[axis]:
-            layout = layout.slice(axis, _clamp(indices[axis], layout.shape[axis] - length), length)
+            layout = layout.slice(axis, clamp(indices[axis], layout.shape[axis] - length), length)
     return [layout]
 
 
-def _clamp(index: Any, last: int) -> Any:
-    if isinstance(index, jax.core.Tracer):
-        return jnp.clip(index.astype(jnp.int32), 0, last)
-    return min(max(int(index), 0), last)
+def clamp(index: Any, last: int) -> Any:
+    """Brings indices of any integer type into range. A constant becomes a Python integer."""
+    if not isinstance(index, jax.Array):
+        return min(max(int(index), 0), last)
+    return jnp.clip(index, 0, min(last, jnp.iinfo(index.dtype).max)).astype(jnp.int32)
+
+
+def _is_sorted(axes: Sequence[int]) -> bool:
+    return list(axes) == sorted(axes)

@@ -19,16 +19,20 @@ class Reason(enum.Enum):
     NOT_ENTERED = "it is inside a construct that convert cannot enter"
 
 
-_SCOPE = re.compile(r"/?left_in_xla_([a-z_]+)(\.T)?")
+_SCOPE = re.compile(rf"/?left_in_xla_({'|'.join(x.name.lower() for x in Reason)})(\.T)?")
 
 
 def scope(reason: Reason, weight_is_lhs: bool = False) -> Any:
     return jax.named_scope(f"left_in_xla_{reason.name.lower()}{'.T' if weight_is_lhs else ''}")
 
 
-def read(name_stack: str) -> tuple[Reason, bool, str] | None:
-    """The arguments of the innermost `scope` in a name stack, and the stack without any."""
+def read(name_stack: str) -> tuple[Reason, bool] | None:
+    """The arguments of the innermost `scope` in a name stack."""
     if not (found := _SCOPE.findall(name_stack)):
         return None
     name, suffix = found[-1]
-    return Reason[name.upper()], bool(suffix), _SCOPE.sub("", name_stack)
+    return Reason[name.upper()], bool(suffix)
+
+
+def without_scopes(name_stack: str) -> str:
+    return _SCOPE.sub("", name_stack)

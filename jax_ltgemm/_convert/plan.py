@@ -11,11 +11,11 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
-from jax.extend.core import JaxprEqn, Literal, jaxprs_in_params
+from jax.extend.core import Literal, jaxprs_in_params
 
 from jax_ltgemm._api.run import OWN_SCOPES
 from jax_ltgemm._convert import equations
-from jax_ltgemm._convert.equations import PRODUCTS, RULES, axes_of, opened, size_of
+from jax_ltgemm._convert.equations import PRODUCTS, RULES, Equation, axes_of, opened, size_of
 from jax_ltgemm._convert.layout import Layout, NoLayout, follow, is_move
 from jax_ltgemm._convert.left_alone import Reason
 from jax_ltgemm._convert.policy import Policy, Product
@@ -67,19 +67,25 @@ class Use(NamedTuple):
     is_picked: bool
 
 
+class Findings(NamedTuple):
+    plan: Plan
+    uses: list[Use]
+    passed_to_library: set[str]  # The frozen weights that reach a call of this library.
+
+
 def make_plan(
     program: Any,
     origins: Sequence[Origin | None],
     policy: Policy,
     scope: str = "",
     results_feed: Sequence[bool] = (),
-) -> tuple[Plan, list[Use]]:
+) -> Findings:
     """`results_feed` says which of the first results go on to feed a product with a weight."""
     planner = _Planner(policy)
     results, draft = planner.walk(program, [_Value(origin) for origin in origins], scope)
     planner.factors += [x for x, feeds in zip(results, results_feed, strict=False) if feeds]
     _mark_as_feeding(planner.factors)
-    return _decide(draft), planner.uses
+    return Findings(_decide(draft), planner.uses, planner.passed_to_library)
 
 
 @dataclasses.dataclass(eq=False, slots=True)
@@ -97,6 +103,7 @@ class _Planner:
         self.policy = policy
         self.factors: list[_Value] = []  # The operands of products that have a weight.
         self.uses: list[Use] = []
+        self.passed_to_library: set[str] = set()
         self.has_products = functools.cache(self._has_products)
 
     def walk(
@@ -116,8 +123,10 @@ class _Planner:
             has_products = name in PRODUCTS or any(map(self.has_products, inner))
             if has_weight and is_move(eqn):
                 results = _moved(eqn, operands[0])
-            elif is_ours(eqn):
+            elif _is_ours(eqn):
                 self.factors += operands
+                origins = filter(None, (x.origin for x in operands))
+                self.passed_to_library.update(x.name for x in origins if x.is_frozen)
             elif name in PRODUCTS:
                 draft[index] = self._product(eqn, operands, results[0], _inside(scope, eqn))
             elif (has_products or has_weight) and equations.bodies_of(eqn):
@@ -136,7 +145,7 @@ class _Planner:
         )
 
     def _product(
-        self, eqn: JaxprEqn, operands: Sequence[_Value], result: _Value, scope: str
+        self, eqn: Equation, operands: Sequence[_Value], result: _Value, scope: str
     ) -> Callable[[], Step]:
         origins = {side: x.origin for side, x in enumerate(operands[:2]) if x.origin}
         origins = {side: x for side, x in origins.items() if x.is_frozen} or origins
@@ -149,8 +158,10 @@ class _Planner:
 
         shape, axes = eqn.invars[side].aval.shape, axes_of(eqn, side)
         m = size_of(eqn.invars[1 - side].aval.shape, axes_of(eqn, 1 - side).free)
-        sizes = (size_of(shape, x) for x in (axes.free, axes.summed, axes.batch + axes.groups))
-        product = Product(origin.name, scope, m, *sizes, eqn.outvars[0].aval.dtype)
+        n, k, batch = (
+            size_of(shape, x) for x in (axes.free, axes.summed, axes.batch + axes.groups)
+        )
+        product = Product(origin.name, scope, m, n, k, batch, eqn.outvars[0].aval.dtype)
 
         def decide() -> Step:
             reason = self.policy.why_not_picked(product, result.feeds_a_product)
@@ -164,14 +175,14 @@ class _Planner:
         return decide
 
     def _construct(
-        self, eqn: JaxprEqn, operands: Sequence[_Value], scope: str
+        self, eqn: Equation, operands: Sequence[_Value], scope: str
     ) -> tuple[list[_Value], Callable[[], Step | None]]:
         results, drafts = self._walk_bodies(eqn, operands, scope)
         origins, policy = [x.origin for x in operands], self.policy
 
         def replan(program: Any) -> Plan:
             feed = [x.feeds_a_product for x in results]
-            return make_plan(program, origins, policy, scope, feed)[0]
+            return make_plan(program, origins, policy, scope, feed).plan
 
         def decide() -> Step | None:
             plans = tuple(map(_decide, drafts))
@@ -188,7 +199,7 @@ class _Planner:
         return results, decide
 
     def _walk_bodies(
-        self, eqn: JaxprEqn, operands: Sequence[_Value], scope: str
+        self, eqn: Equation, operands: Sequence[_Value], scope: str
     ) -> tuple[list[_Value], list[_Draft]]:
         bodies = equations.bodies_of(eqn)
         match eqn.primitive.name:
@@ -208,7 +219,8 @@ class _Planner:
                 branches = [self.walk(body, operands[1:], scope) for body in bodies]
                 choices = zip(*(results for results, _ in branches), strict=True)
                 results = [
-                    _Value((all(x.origin for x in xs) and xs[0].origin) or None, xs) for xs in choices
+                    _Value(xs[0].origin if all(x.origin for x in xs) else None, xs)
+                    for xs in choices
                 ]
                 return _opaque(results), [draft for _, draft in branches]
             case "shard_map":
@@ -220,7 +232,7 @@ class _Planner:
         return results, [draft]
 
 
-def is_ours(eqn: JaxprEqn) -> bool:
+def _is_ours(eqn: Equation) -> bool:
     """Whether the equation is part of a call of this library."""
     return any(getattr(x, "name", None) in OWN_SCOPES for x in eqn.source_info.name_stack.stack)
 
@@ -243,12 +255,12 @@ def _is_real(var: Any) -> bool:
     return hasattr(var.aval, "dtype") and jnp.issubdtype(var.aval.dtype, jnp.inexact)
 
 
-def _inside(scope: str, eqn: JaxprEqn) -> str:
+def _inside(scope: str, eqn: Equation) -> str:
     call = f"jit({eqn.params['name']})" if eqn.primitive.name == "jit" else ""
     return "/".join(filter(None, (scope, str(eqn.source_info.name_stack), call)))
 
 
-def _moved(eqn: JaxprEqn, value: _Value) -> list[_Value]:
+def _moved(eqn: Equation, value: _Value) -> list[_Value]:
     if not (origin := value.origin):
         return [_Value(None, [value]) for _ in eqn.outvars]
     layouts: Sequence[Layout | None] = [None] * len(eqn.outvars)

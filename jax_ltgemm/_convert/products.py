@@ -9,12 +9,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.extend.core import JaxprEqn
 
 from jax_ltgemm._api.dot_general import dot_general
 from jax_ltgemm._api.linear import linear
 from jax_ltgemm._api.ragged_dot import ragged_dot
-from jax_ltgemm._convert.equations import Axes, axes_of, precision_of, size_of
+from jax_ltgemm._convert.equations import Axes, Equation, axes_of, precision_of, size_of
 from jax_ltgemm._convert.layout import Factor, NoLayout, in_source_order, join, size
 from jax_ltgemm._convert.view import View
 from jax_ltgemm._core.axes import Labelled
@@ -28,7 +27,7 @@ from jax_ltgemm._sharding import meshes
 _FEW_ROWS = 64
 
 
-def with_array(eqn: JaxprEqn, side: int, recipe: Recipe | None, operands: Sequence[Any]) -> Any:
+def with_array(eqn: Equation, side: int, recipe: Recipe | None, operands: Sequence[Any]) -> Any:
     """The product, for a weight that is an array."""
     x, w, x_axes, w_axes = operands[1 - side], operands[side], *_both_axes(eqn, side)
     precision, dtype = precision_of(eqn), eqn.outvars[0].aval.dtype
@@ -51,7 +50,7 @@ def with_array(eqn: JaxprEqn, side: int, recipe: Recipe | None, operands: Sequen
     return _in_order_of(eqn, side, out)
 
 
-def with_view(eqn: JaxprEqn, side: int, recipe: Recipe | None, operands: Sequence[Any]) -> Any:
+def with_view(eqn: Equation, side: int, recipe: Recipe | None, operands: Sequence[Any]) -> Any:
     """The product, for a frozen weight. Raises `NoLayout` if its axes do not allow that."""
     x, view, x_axes, w_axes = operands[1 - side], operands[side], *_both_axes(eqn, side)
     factors = view.layout.axes()
@@ -101,7 +100,7 @@ def _multiply(
     precision: Any,
     dtype: np.dtype,
 ) -> jax.Array:
-    """Multiplies `x[G, ..., K]` by the G matrices in view, or its groups of `sizes` rows if G is 1."""
+    """Multiplies `x[G, ..., K]`, or groups of `sizes` rows of `x[0]`, by the view's matrices."""
     stack = view.weight.shape[:-2]
     selections = [view.selection(axis) for axis in range(view.weight.ndim)]
     is_whole = [x.is_all_of(n) for x, n in zip(selections, view.weight.shape, strict=True)]
@@ -144,18 +143,18 @@ def _fits(weight: Frozen, recipe: Recipe) -> bool:
     return True
 
 
-def _both_axes(eqn: JaxprEqn, side: int) -> tuple[Axes, Axes]:
+def _both_axes(eqn: Equation, side: int) -> tuple[Axes, Axes]:
     return axes_of(eqn, 1 - side), axes_of(eqn, side)
 
 
-def _weight_last(eqn: JaxprEqn, side: int) -> list[int]:
+def _weight_last(eqn: Equation, side: int) -> list[int]:
     """The result's axes, in the order that they would have with the weight on the right."""
     axes, left = list(range(eqn.outvars[0].aval.ndim)), axes_of(eqn, 0)
     start, end = len(left.batch), len(left.batch + left.free)
     return axes if side else axes[:start] + axes[end:] + axes[start:end]
 
 
-def _in_order_of(eqn: JaxprEqn, side: int, out: jax.Array) -> jax.Array:
+def _in_order_of(eqn: Equation, side: int, out: jax.Array) -> jax.Array:
     return _arrange(out, _weight_last(eqn, side), range(out.ndim))
 
 

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax.sharding import NamedSharding, PartitionSpec
 
 from jax_ltgemm._convert import arguments
-from jax_ltgemm._convert.convert import plan_call
+from jax_ltgemm._convert.convert import trace_and_plan
 from jax_ltgemm._convert.equations import FLOATS
 from jax_ltgemm._convert.layout import Factor, Layout, NoLayout, join, size
 from jax_ltgemm._convert.plan import Use
@@ -61,7 +61,7 @@ def quantize_weights(
     by_name = dict(zip(signature.names, arrays, strict=True))
 
     def find_uses(arrays: list[Any]) -> None:
-        for use in plan_call(arguments.trace(fn, signature, arrays), signature, {0}, policy)[1]:
+        for use in trace_and_plan(fn, signature, arrays, {0}, policy)[1].uses:
             if not use.origin.is_frozen:
                 uses[id(by_name[use.origin.name])].append(use)  # Tied weights are one object.
 

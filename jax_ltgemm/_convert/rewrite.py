@@ -1,4 +1,4 @@
-"""Runs a traced program again under a plan, and rebuilds its constructs with JAX's own functions."""
+"""Runs a traced program under a plan, and rebuilds its constructs with JAX's own functions."""
 
 import contextlib
 import functools
@@ -10,10 +10,11 @@ import jax.numpy as jnp
 from jax import lax
 from jax.custom_derivatives import SymbolicZero
 from jax.extend import source_info_util
-from jax.extend.core import JaxprEqn, Literal
+from jax.extend.core import Literal
 from jax.sharding import Sharding
 
 from jax_ltgemm._convert import equations, left_alone, products, values
+from jax_ltgemm._convert.equations import Equation
 from jax_ltgemm._convert.layout import NoLayout, is_move
 from jax_ltgemm._convert.left_alone import Reason
 from jax_ltgemm._convert.plan import Enter, Leave, Plan, Replace, Step
@@ -49,7 +50,7 @@ class Rewriter:
         results = self.run(program, plan, *inputs)
         return _as_arrays(results, equations.opened(program)[0].outvars, "a result")
 
-    def _apply(self, eqn: JaxprEqn, step: Step | None, operands: list[Value]) -> Sequence[Value]:
+    def _apply(self, eqn: Equation, step: Step | None, operands: list[Value]) -> Sequence[Value]:
         name = eqn.primitive.name
         if isinstance(step, Replace):
             return [_multiply(eqn, step, operands)]
@@ -68,7 +69,7 @@ class Rewriter:
                 return _bind(eqn, operands)
         return _bind(eqn, operands)
 
-    def _jit(self, eqn: JaxprEqn, step: Enter, operands: list[Value]) -> Sequence[Value]:
+    def _jit(self, eqn: Equation, step: Enter, operands: list[Value]) -> Sequence[Value]:
         params = eqn.params
         ins, outs = (
             tuple(x if isinstance(x, Sharding) else None for x in params[name])
@@ -87,18 +88,18 @@ class Rewriter:
             self._jitted[key] = jax.jit(body, **{k: x for k, x in shardings.items() if any(x)})
         return self._jitted[key](*operands)
 
-    def _remat2(self, eqn: JaxprEqn, step: Enter, operands: list[Value]) -> Sequence[Value]:
+    def _remat2(self, eqn: Equation, step: Enter, operands: list[Value]) -> Sequence[Value]:
         params = eqn.params
         body = functools.partial(self.run, params["jaxpr"], step.plans[0])
         if params["differentiated"]:
-            # This is already a backward pass, which only a barrier keeps apart from the forward one.
+            # This is a backward pass already. Only a barrier keeps it apart from the forward one.
             return body(
                 *(lax.optimization_barrier(operands) if params["prevent_cse"] else operands)
             )
         options = {"prevent_cse": params["prevent_cse"], "policy": params["policy"]}
         return jax.checkpoint(body, **options)(*operands)
 
-    def _scan(self, eqn: JaxprEqn, step: Enter, operands: list[Value]) -> Sequence[Value]:
+    def _scan(self, eqn: Equation, step: Enter, operands: list[Value]) -> Sequence[Value]:
         """A frozen weight is not scanned: the body gets its whole stack, and the step's index."""
         constant, carried, scanned = equations.scan_parts(eqn)
         init = _as_arrays(operands[carried], eqn.invars[carried], "a loop's carry")
@@ -124,7 +125,7 @@ class Rewriter:
         carry, stacked = lax.scan(body, init, (indices, arrays), **options)
         return [*carry, *stacked]
 
-    def _while(self, eqn: JaxprEqn, step: Enter, operands: list[Value]) -> Sequence[Value]:
+    def _while(self, eqn: Equation, step: Enter, operands: list[Value]) -> Sequence[Value]:
         for_test, for_body, carried = equations.while_parts(eqn)
         test, body = self._bodies(eqn, step)
         return lax.while_loop(
@@ -133,7 +134,7 @@ class Rewriter:
             _as_arrays(operands[carried], eqn.invars[carried], "a loop's carry"),
         )
 
-    def _cond(self, eqn: JaxprEqn, step: Enter, operands: list[Value]) -> Sequence[Value]:
+    def _cond(self, eqn: Equation, step: Enter, operands: list[Value]) -> Sequence[Value]:
         branches = self._bodies(eqn, step)
         if platforms := eqn.params.get("branches_platforms"):
             pairs = zip(platforms, branches, strict=True)
@@ -141,7 +142,7 @@ class Rewriter:
             return lax.platform_dependent(*operands[1:], **by_name)
         return lax.switch(operands[0], branches, *operands[1:])
 
-    def _shard_map(self, eqn: JaxprEqn, step: Enter, operands: list[Value]) -> Sequence[Value]:
+    def _shard_map(self, eqn: Equation, step: Enter, operands: list[Value]) -> Sequence[Value]:
         params = eqn.params
         inputs, specs, layouts = list(operands), list(params["in_specs"]), {}
         for index, (x, var) in enumerate(zip(operands, eqn.invars, strict=True)):
@@ -166,7 +167,7 @@ class Rewriter:
             check_vma=params["check_vma"],
         )(*inputs)
 
-    def _rule(self, eqn: JaxprEqn, step: Enter, operands: list[Value]) -> Sequence[Value]:
+    def _rule(self, eqn: Equation, step: Enter, operands: list[Value]) -> Sequence[Value]:
         """Keeps a `custom_jvp` or a `custom_vjp`: linearises it, and converts the forward half."""
         if all(isinstance(x, View) for x in operands):
             return self.run(eqn.params["call_jaxpr"], step.plans[0], *operands)
@@ -186,18 +187,18 @@ class Rewriter:
             trace = jax.make_jaxpr(forward, return_shape=True)
             program, shapes = trace(*(var.aval for var in eqn.invars))
             leaves = self.run_to_arrays(program, step.replan(program), *primals)
-            results, derivative = jax.tree.structure(shapes).unflatten(leaves)
+            results, derivative = jax.tree.unflatten(jax.tree.structure(shapes), leaves)
             with left_alone.scope(Reason.OWN_RULE):
                 return results, derivative(*(tangents[i] for i in moving))
 
         return converted(*operands)
 
-    def _bodies(self, eqn: JaxprEqn, step: Enter) -> list[Callable[..., list[jax.Array]]]:
+    def _bodies(self, eqn: Equation, step: Enter) -> list[Callable[..., list[jax.Array]]]:
         pairs = zip(equations.bodies_of(eqn), step.plans, strict=True)
         return [lambda *xs, pair=pair: self.run_to_arrays(*pair, *xs) for pair in pairs]
 
 
-def _multiply(eqn: JaxprEqn, step: Replace, operands: Sequence[Value]) -> jax.Array:
+def _multiply(eqn: Equation, step: Replace, operands: Sequence[Value]) -> jax.Array:
     aval, recipe = eqn.outvars[0].aval, step.recipe
     if isinstance(operands[step.side], View):
         with contextlib.suppress(NoLayout):
@@ -208,7 +209,7 @@ def _multiply(eqn: JaxprEqn, step: Replace, operands: Sequence[Value]) -> jax.Ar
     return values.typed_as(aval, products.with_array(eqn, step.side, recipe, _as_jax(operands)))
 
 
-def _bind(eqn: JaxprEqn, operands: Sequence[Any]) -> Sequence[jax.Array]:
+def _bind(eqn: Equation, operands: Sequence[Any]) -> Sequence[jax.Array]:
     results = eqn.primitive.bind(*operands, **eqn.primitive.get_bind_params(eqn.params))
     return results if eqn.primitive.multiple_results else [results]
 

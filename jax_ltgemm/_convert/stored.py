@@ -77,7 +77,7 @@ setattr(StoredWeight, "__array_ufunc__", None)  # noqa: B010
 jax.tree_util.register_pytree_with_keys(
     StoredWeight,
     lambda w: ([(GetAttrKey("frozen"), w.frozen)], (w.original, w.version)),
-    lambda static, leaves: StoredWeight(*leaves, *static),
+    lambda static, leaves: StoredWeight._make((*leaves, *static)),
 )
 jax.export.register_pytree_node_serialization(
     StoredWeight,

@@ -7,48 +7,49 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.extend.core import JaxprEqn
 from jax.sharding import NamedSharding
 
 from jax_ltgemm._backends.record import Record, attach
-from jax_ltgemm._convert.equations import FLOATS
-from jax_ltgemm._convert.layout import NoLayout, follow, size
+from jax_ltgemm._convert.equations import FLOATS, Equation
+from jax_ltgemm._convert.layout import NoLayout, clamp, follow
 from jax_ltgemm._convert.view import View
 from jax_ltgemm._core.dtypes import as_weakly_typed
 from jax_ltgemm._quantize.packed import Packed
 from jax_ltgemm._sharding import meshes
 
 
-def move(eqn: JaxprEqn, view: View, *indices: Any) -> list[View]:
+def move(eqn: Equation, view: View, *indices: Any) -> list[View]:
     """Applies an equation for which `is_move` holds. Raises `NoLayout`."""
     if eqn.outvars[0].aval.dtype not in FLOATS:
         raise NoLayout
-    if isinstance(sharding := eqn.params.get("sharding"), NamedSharding):
-        if eqn.primitive.name == "sharding_constraint" and sharding.mesh.size > 1:
-            view = _constrain(view, sharding)
+    sharding = eqn.params["sharding"] if eqn.primitive.name == "sharding_constraint" else None
+    if isinstance(sharding, NamedSharding) and sharding.mesh.size > 1:
+        view = _constrain(view, sharding)
     return [view.moved(layout) for layout in follow(view.layout, eqn, indices)]
 
 
-def gather_rows(eqn: JaxprEqn, view: View, indices: jax.Array) -> jax.Array:
+def gather_rows(eqn: Equation, view: View, indices: jax.Array) -> jax.Array:
     """Runs a gather along one axis on a table of only its rows. Raises `NoLayout` for any other."""
     numbers, shape = eqn.params["dimension_numbers"], view.layout.shape
-    if len(numbers.start_index_map) != 1 or numbers.operand_batching_dims or not indices.size:
+    lengths, factors = eqn.params["slice_sizes"], view.layout.axes()
+    partial = [axis for axis in numbers.start_index_map if lengths[axis] != shape[axis]]
+    if len(partial) != 1 or lengths[partial[0]] != 1 or len(factors[partial[0]]) != 1:
         raise NoLayout
-    (axis,) = numbers.start_index_map
-    factors = view.layout.axes()[axis]
-    if len(factors) != 1 or eqn.params["slice_sizes"][axis] != 1:
+    if any(isinstance(length, int) and not length for length in indices.shape):
         raise NoLayout
+    axis, column = partial[0], numbers.start_index_map.index(partial[0])
 
     def gather(view: View, indices: jax.Array) -> jax.Array:
-        rows = indices.ravel().astype(jnp.int32)
-        inside = jnp.clip(rows, 0, size(factors) - 1)
-        table = view.widen(eqn.outvars[0].aval.dtype, {factors[0]: inside})
-        table = table.reshape((*shape[:axis], len(rows), *shape[axis + 1 :]))
-        places = lax.iota(jnp.int32, len(rows))
+        rows = indices[..., column].ravel()
+        inside = clamp(rows, shape[axis] - 1)
+        table = view.widen(eqn.outvars[0].aval.dtype, {factors[axis][0]: inside})
+        table = table.reshape((*shape[:axis], rows.size, *shape[axis + 1 :]))
+        places = lax.iota(jnp.int32, rows.size)
         if eqn.params["mode"] == lax.GatherScatterMode.FILL_OR_DROP:
-            places = jnp.where(rows == inside, places, len(rows))
+            places = jnp.where(rows == inside.astype(rows.dtype), places, -1)
+        starts = indices.astype(jnp.int32).at[..., column].set(places.reshape(indices.shape[:-1]))
         options = {name: eqn.params[name] for name in ("slice_sizes", "mode", "fill_value")}
-        return lax.gather(table, places.reshape(indices.shape), numbers, **options)
+        return lax.gather(table, starts, numbers, **options)
 
     return compute_as(eqn.outvars[0].aval, gather, view, jnp.asarray(indices))
 
@@ -61,7 +62,7 @@ def as_array(value: Any, aval: Any, use: str) -> Any:
     codes = weight.code_type if isinstance(weight, Packed) else str(weight.data.dtype)
     dtypes = codes, str(weight.scale.dtype), str(aval.dtype)
     reason = f"dequantises a frozen weight of shape {aval.shape} for {use}"
-    record = Record(0, *weight.shape[:-3:-1], 1, dtypes, "xla", reason=reason)
+    record = Record(0, weight.shape[-1], weight.shape[-2], 1, dtypes, "xla", reason=reason)
     array = compute_as(aval, lambda view: view.widen(aval.dtype).reshape(aval.shape), value)
     return attach(record, [array])[0]
 

@@ -1,4 +1,4 @@
-"""`View`: a frozen weight in a traced program, with the moves that were made on it still pending."""
+"""`View`: a frozen weight in a traced program, whose reshapes and slices are still pending."""
 
 import dataclasses
 import functools
@@ -37,7 +37,7 @@ class View:
         return View(self.weight, dataclasses.replace(layout, starts=starts, shifts=shifts))
 
     def selection(self, axis: int, gathered: Mapping[Factor, jax.Array] = {}) -> cut.Selection:
-        """The part of the weight's axis that is in view. `gathered` has indices for some factors."""
+        """What is in view along an axis of the weight. `gathered` has indices for some factors."""
         start = self.layout.starts[axis] + self.layout.shifts.get(axis, 0)
         factors = _along(self.layout, axis)
         if all(x.stride == 1 for x in merge(factors)) and not gathered.keys() & factors:
@@ -47,7 +47,7 @@ class View:
 
     def compact(self) -> "View":
         """The same view of a weight that holds nothing else. Raises `NoLayout`."""
-        weight, strides = self.weight, {}
+        weight, strides = self.weight, dict[Factor, int]()
         for axis in range(weight.ndim):
             weight = cut.cut(weight, axis, self.selection(axis))
             factors = _along(self.layout, axis)
@@ -70,7 +70,7 @@ class View:
             values = weight.dequantize(dtype)
         factors = _factors(self.layout)
         stored = in_source_order(factors)
-        values = values.reshape([len(gathered[x]) if x in gathered else x.length for x in stored])
+        values = values.reshape([gathered[x].size if x in gathered else x.length for x in stored])
         return values.transpose([stored.index(x) for x in factors])
 
     def split(self, spec: PartitionSpec, mesh: Mesh | AbstractMesh) -> tuple[Any, Layout]:
@@ -85,7 +85,7 @@ class View:
             length = weight.shape[outer.axis]
             if outer.stride * outer.length != length or outer.length % count:
                 raise NoLayout
-            if cut.is_packed_along(weight, outer.axis) and getattr(weight, "order") is not None:  # noqa: B009
+            if cut.is_packed_along(weight, outer.axis) and cut.has_order(weight):
                 raise NoLayout
             for leaf, tile in zip(
                 specs, jax.tree.leaves(cut.tiles(weight, outer.axis)), strict=True
@@ -94,7 +94,9 @@ class View:
                     raise NoLayout
                 leaf[cut.leaf_axis(weight, outer.axis)] = names if tile else None
             layout = layout.slice(axis, 0, layout.shape[axis] // count)
-        return jax.tree.structure(weight).unflatten(PartitionSpec(*x) for x in specs), layout
+        return jax.tree.unflatten(
+            jax.tree.structure(weight), [PartitionSpec(*x) for x in specs]
+        ), layout
 
     def spec(self) -> PartitionSpec:
         """The explicit sharding of the array that a compact view stands for."""
@@ -115,7 +117,7 @@ def _factors(layout: Layout) -> Sequence[Factor]:
     try:
         return join(layout.axes())
     except NoLayout:
-        return layout.factors
+        return merge(layout.factors)
 
 
 def _along(layout: Layout, axis: int) -> list[Factor]:

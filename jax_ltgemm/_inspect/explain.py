@@ -119,7 +119,7 @@ def _record_of(op: Any, scope: str) -> Record | None:
         return None
     if not (found := left_alone.read(scope)):
         return None
-    reason, weight_is_lhs, scope = found
+    reason, weight_is_lhs = found
     numbers = hlo.DotDimensionNumbers(op.attributes["dot_dimension_numbers"])
     lhs, rhs, out = (x.type for x in (*op.operands, op.result))
     batch = math.prod(lhs.shape[axis] for axis in numbers.lhs_batching_dimensions)
@@ -141,7 +141,7 @@ def _type_name(element_type: Any) -> str:
 
 def _shorten(scope: str) -> str:
     """Removes this library's own names from both ends of a name stack."""
-    scope = _OWN_NAMES.sub(r"\1", scope)
+    scope = _OWN_NAMES.sub(r"\1", left_alone.without_scopes(scope))
     return re.sub(r"^/jit\(explained_\w+\)", "", scope).strip("/")
 
 

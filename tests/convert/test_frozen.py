@@ -1,0 +1,246 @@
+"""Unmodified functions on frozen weights, and `quantize_weights`."""
+
+import pickle
+
+import flax.serialization
+import jax
+import jax.numpy as jnp
+import numpy as np
+import orbax.checkpoint as ocp
+import pytest
+from jax import lax
+
+import jax_ltgemm as lt
+from tests.support.converted import (
+    assert_same,
+    everything,
+    integers,
+    normal,
+    notes,
+    relative_error,
+    replaced,
+    spec,
+)
+from tests.support.packed_oracle import packed, quantized
+
+TOKENS = np.array([[3, 63], [17, -2]])
+
+
+def in_few_bits(w, x, index):
+    """For `w[4, 64, 32]` and `x[4, 64]`."""
+    return [
+        x @ w[index],
+        (x[:, :32] @ w[3].T.astype(jnp.float32)),
+        w[1, 32:, 8:24].T @ x[0, :32],
+        x @ w[2, :, 1::2],
+        x @ lax.dynamic_slice_in_dim(w[0], index, 8, 1),
+        jnp.einsum(
+            "tab,bnah->htn", x.reshape(4, 8, 8), w[0].reshape(8, 8, 4, 8).transpose(1, 2, 0, 3)
+        ),
+        jnp.einsum("ed,edh->eh", x, w),
+        jnp.einsum("td,edh->teh", x, w[1:3]),
+        jnp.einsum("ted,edh->th", x.reshape(2, 2, 64), w[::2]),
+        lax.ragged_dot(x, w.reshape(2, 2, 64, 32)[index].astype(x.dtype), np.array([1, 2])),
+        jnp.take(w[index], TOKENS + 1, axis=0),
+        w[0].T[TOKENS % 32],
+        jax.vmap(lambda token: w[2][token])(jnp.asarray(TOKENS[0])),
+    ]
+
+
+def reordered(shape):
+    w, values = packed(shape, group_size=16)
+    order = np.stack([np.random.default_rng(i).permutation(shape[1]) for i in range(shape[0])])
+    rows = np.take_along_axis(values, np.argsort(order)[..., None], 1)
+    return w._replace(order=jnp.asarray(order[..., None], jnp.int32)), rows
+
+
+KINDS = {
+    "int4": lambda shape: packed(shape, group_size=16),
+    "int8": quantized,
+    "fp8": lambda shape: quantized(shape, "float8_e4m3fn", (-1, -1), transposed=False),
+}
+
+
+@pytest.fixture(scope="module")
+def original():
+    return jax.jit(in_few_bits)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_products_and_gathers_read_a_frozen_weight_through_any_moves(kind, original):
+    (w, values), x, index = KINDS[kind]((4, 64, 32)), integers(4, 64), np.array(1)
+    converted = lt.convert(in_few_bits)
+    with jax.default_matmul_precision("highest"):
+        assert_same(converted(w, x, index), original(values.astype(jnp.bfloat16), x, index))
+        assert not notes(converted, w, x, index)
+
+
+@pytest.mark.parametrize("make", [KINDS["int4"], reordered])
+def test_any_other_use_dequantises_and_says_so(make):
+    def fn(x, w):
+        cut = jnp.einsum("ed,edh->eh", x.reshape(8, 8), w[0].reshape(8, 8, 32))
+        return cut, x[:, :20] @ w[1, 4:24], 2 * w.reshape(2, 32, 64).mT, w[1][TOKENS]
+
+    (w, values), x = make((2, 64, 32)), integers(1, 64)
+    converted = lt.convert(fn, argnums=())
+    assert_same(converted(x, w), jax.jit(fn)(x, values.astype(jnp.bfloat16)))
+    assert notes(converted, x, w) == [
+        "dequantises a frozen weight of shape (8, 8, 32) for a product that cuts its groups",
+        "dequantises a frozen weight of shape (20, 32) for a product that cuts its groups",
+        "dequantises a frozen weight of shape (2, 64, 32) for mul",
+    ]
+
+
+def test_slices_and_rows_of_block_scales():
+    def fn(w, x):
+        return x[:, :128] @ w[128:, 128:], x @ w[:, 100:140], w[TOKENS + 100], w.T[TOKENS + 100]
+
+    (w, values), x = quantized((256, 200), "float8_e4m3fn", (128, 128)), integers(2, 256)
+    assert_same(lt.convert(fn)(w, x), jax.jit(fn)(values.astype(jnp.bfloat16), x))
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+def test_an_embedding_widens_only_its_rows(transposed):
+    table = jax.eval_shape(lambda w: lt.pack(w).T if transposed else lt.pack(w), spec(4096, 4096))
+    with jax.default_device(jax.devices("cpu")[0]):
+        lowered = jax.jit(lt.convert(lambda w, tokens: w[tokens])).lower(table, TOKENS)
+    assert "4096x4096xbf16" not in lowered.as_text() and "4096x4096xf32" not in lowered.as_text()
+
+
+def layers(w, x):
+    return lax.scan(
+        lambda x, w: (x + jnp.einsum("td,dnh->tnh", x, w).reshape(x.shape), None), x, w
+    )[0]
+
+
+@pytest.mark.parametrize(("format", "recipe"), [("int4", None), ("fp8_row", "fp8_row")])
+def test_decoding_does_not_copy_a_scanned_weight_out_of_its_stack(format, recipe):
+    def slices(rows):
+        def store(w):
+            return lt.quantize_weights(layers, w, spec(rows, 512), format=format)
+
+        w = jax.eval_shape(store, spec(3, 512, 4, 128))
+        program = jax.make_jaxpr(lt.convert(layers, recipe))(w, spec(rows, 512))
+        (scan,) = (eqn for eqn in program.eqns if eqn.primitive.name == "scan")
+        body = scan.params["jaxpr"].eqns
+        shapes = [
+            x.aval.shape for eqn in body if "slice" in eqn.primitive.name for x in eqn.outvars
+        ]
+        return [shape for shape in shapes if len(shape) == 3]
+
+    assert not slices(16) and slices(512)
+
+
+@pytest.mark.parametrize("format", ["int4", "int8", "fp8_tensor", "fp8_row", "fp8_block"])
+def test_each_format_gives_what_its_own_quantiser_gives(way, format):
+    w = normal(2, 256, 2, 128, deviation=0.05).astype(jnp.bfloat16)
+    x, recipe = normal(4, 256).astype(jnp.bfloat16), format if "fp8" in format else None
+    stored = lt.quantize_weights(layers, w, x, format=format, where=everything)
+    assert (stored.shape, stored.dtype) == (w.shape, w.dtype)
+    assert sum(x.nbytes for x in jax.tree.leaves(stored)) < w.nbytes * (
+        0.27 if format == "int4" else 0.51
+    )
+
+    @jax.jit
+    def by_hand(w, x):
+        for matrix in w.reshape(2, 256, 256):
+            if format == "int4":
+                matrix = lt.pack(matrix)
+            elif format == "int8":
+                matrix = lt.quantize(matrix, jnp.int8, block=(-1, 1))
+            x += lt.linear(x, matrix, recipe=recipe)
+        return x
+
+    found = lt.convert(layers, recipe, where=everything)(stored, x)
+    assert relative_error(found, by_hand(w, x)) < 0.01 < relative_error(found, layers(w, x)) * 3
+
+
+def test_a_frozen_weight_runs_without_a_recipe_that_does_not_fit_or_pick_it():
+    rows, blocks = (quantized((512, 512), "float8_e4m3fn", x)[0] for x in ((-1, 1), (128, 128)))
+    weights = {"rows": rows, "spared": rows, "blocks": blocks, "packed": packed((512, 512))[0]}
+
+    def fn(weights, x):
+        return {name: x @ w for name, w in weights.items()}
+
+    converted = lt.convert(fn, "fp8_row", where=lambda product: "spared" not in product.weight)
+    types = [x.dtypes[0] for x in lt.explain(converted, weights, spec(128, 512))]
+    assert types == ["bfloat16", "bfloat16", "float8_e4m3fn", "bfloat16"]
+
+
+def test_calls_of_this_library_keep_their_frozen_weights():
+    def fn(weights, x):
+        x = lax.scan(lambda x, w: (lt.linear(x, w.T), None), x, weights["ours"])[0]
+        return x @ weights["plain"]
+
+    weights = {"ours": packed((2, 64, 64))[0], "plain": quantized((64, 64))[0]}
+    args = lt.convert(fn), weights, spec(4, 64)
+    assert len(replaced(*args)) == 2 and not notes(*args)
+
+    def also_as_an_array(w, x):
+        return lt.linear(x, w) + w[:4]
+
+    (w, values), x = packed((8, 8), group_size=16), integers(4, 8)
+    np.testing.assert_array_equal(lt.convert(also_as_an_array)(w, x), x @ values + values[:4])
+
+
+def tied_model(params, tokens):
+    x = params["embedding"][tokens] * params["gain"][None, None]
+    x = x @ params["both"] @ params["both"].T @ params["fused"][:, ::2]
+    return x @ params["head"].T
+
+
+def test_ties_are_kept_and_a_weight_that_is_contracted_two_ways_stays():
+    table = jnp.asarray(normal(64, 16))
+    params = {"embedding": table, "head": table, "gain": normal(16), "both": normal(16, 16)}
+    params["fused"] = normal(16, 32)
+    with pytest.warns(UserWarning, match=r"leaves \[0\]\['both'\] as it is: .* different axes"):
+        stored = lt.quantize_weights(tied_model, params, TOKENS, format="int8")
+    assert stored["embedding"] is stored["head"] is not table
+    assert stored["gain"] is params["gain"] and stored["both"] is params["both"]
+    converted = lt.convert(tied_model, where=everything)
+    assert 0 < relative_error(converted(stored, TOKENS), tied_model(params, TOKENS)) < 0.02
+    assert not notes(converted, stored, TOKENS)
+    with pytest.warns(UserWarning, match="picked no weight"):
+        lt.quantize_weights(tied_model, params, TOKENS, format="fp8_row")
+
+
+def heads(params, x):
+    return jnp.einsum("td,ndh->tnh", x, params["w"])
+
+
+@pytest.fixture(scope="module")
+def stored():
+    return lt.quantize_weights(heads, {"w": normal(2, 16, 4)}, integers(3, 16), format="int4")
+
+
+def test_stored_weights_can_be_saved(stored, tmp_path):
+    blank = jax.tree.map(jnp.zeros_like, stored)
+    with ocp.StandardCheckpointer() as checkpointer:
+        checkpointer.save(tmp_path / "weights", stored)
+        checkpointer.wait_until_finished()
+        copies = [checkpointer.restore(tmp_path / "weights", blank)]
+    copies.append(flax.serialization.from_bytes(blank, flax.serialization.to_bytes(stored)))
+    copies.append(pickle.loads(pickle.dumps(stored)))
+    converted, x = lt.convert(heads), integers(3, 16)
+    for copy in copies:
+        assert_same(converted(copy, x), converted(stored, x))
+    exported = jax.export.export(jax.jit(converted), platforms=["cpu"])(stored, x)
+    assert jax.export.deserialize(exported.serialize()).in_tree == exported.in_tree
+
+
+def test_the_stored_format_never_changes(stored):
+    assert type(stored["w"]).__module__ == "jax_ltgemm._convert.stored"
+    assert stored["w"].original == (
+        '{"shape": [2, 16, 4], "dtype": "float32", "factors": [[1, 4, 2], [0, 1, 16], [1, 1, 4]]}'
+    )
+    assert jax.tree_util.keystr(jax.tree.leaves_with_path(stored)[0][0]) == "['w'].frozen.words"
+
+
+def test_a_stored_weight_that_is_misused_says_why(stored):
+    x, converted = integers(3, 16), lt.convert(heads)
+    with pytest.raises(TypeError, match=r"Pass it to jax_ltgemm\.convert"):
+        x @ stored["w"]
+    with pytest.raises(ValueError, match="sliced, stacked or replaced"):
+        converted(jax.tree.map(lambda leaf: leaf[:, :4], stored), x)
+    with pytest.raises(ValueError, match="format version 2"):
+        converted({"w": stored["w"]._replace(version=2)}, x)
