@@ -11,10 +11,20 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
 import jax
 
-from benchmarks import experts, longevity, lowering, races, report, steps, timing, training
+from benchmarks import (
+    conversion,
+    experts,
+    longevity,
+    lowering,
+    races,
+    report,
+    steps,
+    timing,
+    training,
+)
 from jax_ltgemm._backends.devices import current_device
 
-PARTS = ["races", "steps", "experts", "sweep", "lowering", "longevity"]
+PARTS = ["races", "steps", "experts", "conversion", "sweep", "lowering", "longevity"]
 
 
 def main() -> None:
@@ -44,6 +54,7 @@ def main() -> None:
         parser.error(f"no race or step to be run has {args.match!r} in its name")
     if "lowering" in args.only:
         print(lowering.report())
+        print(conversion.lowering_report())
     if set(args.only) == {"lowering"}:
         return
     if jax.default_backend() != "gpu":
@@ -73,6 +84,13 @@ def main() -> None:
             lines.append(line)
             print(line, flush=True)
         (args.out / "experts.md").write_text("\n".join(lines) + "\n")
+    if "conversion" in args.only:
+        print()
+        lines = [setting, ""]
+        for line in conversion.report(args.profile):
+            print(line, flush=True)
+            lines.append(line)
+        (args.out / "conversion.md").write_text("\n".join(lines) + "\n")
     raced = run_all(chosen_races, rounds=7, seconds=0.04) if chosen_races else []
     if raced:
         report.write_races(raced, setting, args.out)

@@ -33,13 +33,13 @@ def llama_block(
     dense: Dense, x: jax.Array, qkv: jax.Array, out: jax.Array, *mlp: jax.Array, fused: Mlp = None
 ) -> jax.Array:
     """Llama 3 8B's, without RoPE or the norms' gains."""
-    heads = dense(_rms_norm(x), qkv).reshape(-1, SEQUENCE, QUERY_HEADS + 2 * KEY_HEADS, HEAD)
+    heads = dense(rms_norm(x), qkv).reshape(-1, SEQUENCE, QUERY_HEADS + 2 * KEY_HEADS, HEAD)
     q, k, v = jnp.split(heads, [QUERY_HEADS, QUERY_HEADS + KEY_HEADS], axis=2)
     mixed = jax.nn.dot_product_attention(q, k, v, is_causal=True, implementation="cudnn")
     x += dense(mixed.reshape(x.shape), out)
-    return x + swiglu(dense, _rms_norm(x), *mlp, fused=fused)
+    return x + swiglu(dense, rms_norm(x), *mlp, fused=fused)
 
 
-def _rms_norm(x: jax.Array) -> jax.Array:
+def rms_norm(x: jax.Array) -> jax.Array:
     wide = x.astype(jnp.float32)
     return (wide * jax.lax.rsqrt(jnp.mean(wide**2, -1, keepdims=True) + 1e-5)).astype(x.dtype)

@@ -60,7 +60,7 @@ def run(step: Step, rounds: int, seconds: float, profile: bool) -> StepResult:
 
     want, errors = warm_up(contestants[XLA])[-1], {}
     for name in contestants.keys() - {XLA}:
-        errors[name] = float(_worst_error(warm_up(contestants[name])[-1][: len(want)], want))
+        errors[name] = float(worst_error(warm_up(contestants[name])[-1][: len(want)], want))
         if not errors[name] <= step.tolerance:
             raise AssertionError(f"{name} at {step.name} is {errors[name]:.1e} away from XLA")
     microseconds = take_turns(contestants, rounds, seconds, step.copies)
@@ -90,7 +90,7 @@ def _passes(
 
 
 @jax.jit
-def _worst_error(got: list[jax.Array], want: list[jax.Array]) -> jax.Array:
+def worst_error(got: list[jax.Array], want: list[jax.Array]) -> jax.Array:
     pairs = ((x.astype(F32), y.astype(F32)) for x, y in zip(got, want, strict=True))
     return jnp.array(
         [jnp.linalg.norm((x - y).ravel()) / jnp.linalg.norm(y.ravel()) for x, y in pairs]

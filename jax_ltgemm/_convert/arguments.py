@@ -106,7 +106,8 @@ class Traced(NamedTuple):
     Attributes:
         inputs: What to run the program on.
         sources: For each input, the index of the array that it is, or is a leaf of.
-        results: Makes `separate((result, updates))` of the program's results.
+        results: Makes `separate(result), separate(updates)` of the program's results, where
+            `updates` is a state of the NNX variables that were set.
     """
 
     program: Any
@@ -129,7 +130,7 @@ def trace(
         dtype = array.dtype if isinstance(array, StoredWeight) else BF16
         types.append(_stand_in(value, dtype) if is_view else jax.tree.map(jax.typeof, value))
 
-    def on_arrays(*arrays: Any) -> tuple[list[Any], Static]:
+    def on_arrays(*arrays: Any) -> Any:
         args, kwargs, nodes = signature.rebuild(arrays)
         before = _state_of(nodes)
         result = fn(*args, **kwargs)
@@ -139,7 +140,7 @@ def trace(
             for path, (variable, leaves) in after.items()
             if path not in before or list(map(id, leaves)) != list(map(id, before[path][1]))
         ]
-        return separate((result, changed and _nnx().from_flat_state(changed)))
+        return separate(result), separate(changed and _nnx().from_flat_state(changed))
 
     on_arrays.__name__ = getattr(fn, "__name__", "fn")
     program, results = jax.make_jaxpr(on_arrays, return_shape=True)(*types)

@@ -10,12 +10,13 @@ from typing import Any, ParamSpec, TypeVar
 import jax
 
 from jax_ltgemm._convert import arguments
-from jax_ltgemm._convert.arguments import Signature, Static, Traced
-from jax_ltgemm._convert.layout import Layout
+from jax_ltgemm._convert.arguments import Signature, Traced
+from jax_ltgemm._convert.layout import Layout, merge
 from jax_ltgemm._convert.plan import Findings, Origin, make_plan
 from jax_ltgemm._convert.policy import Policy, Where, check_where
 from jax_ltgemm._convert.rewrite import Rewriter
 from jax_ltgemm._convert.view import View
+from jax_ltgemm._core.shapes import Shape
 from jax_ltgemm._fp8.recipe import RecipeLike, parse_recipe
 from jax_ltgemm._quantize.frozen import Frozen
 
@@ -55,11 +56,15 @@ def convert(
         raise TypeError(f"fn is of type {type(fn).__name__}. Pass a function.")
     policy, positions = Policy(parse_recipe(recipe), check_where(where)), _check_argnums(argnums)
 
-    def run(signature: Signature, held: frozenset[int], arrays: list[Any]) -> tuple[Any, Static]:
-        traced, (plan, uses, _) = trace_and_plan(fn, signature, arrays, held, policy)
-        results = Rewriter().run_to_arrays(traced.program, plan, *traced.inputs)
-        has_work = any(x.is_picked for x in uses) or any(isinstance(x, View) for x in traced.inputs)
-        return traced.results.unflatten(results), arguments.separate(has_work)[1]
+    def run(signature: Signature, held: frozenset[int], arrays: list[Any]) -> tuple[Any, ...]:
+        traced, findings = trace_and_plan(fn, signature, arrays, held, policy)
+        results = Rewriter().run_to_arrays(traced.program, findings.plan, *traced.inputs)
+        result, (updates, static) = traced.results.unflatten(results)
+        kept = _unchanged_frozen(traced, findings, signature)[len(result[0]) :]
+        updates = [x if index is None else None for x, index in zip(updates, kept, strict=True)]
+        has_frozen = any(isinstance(x, View) for x in traced.inputs)
+        has_work = has_frozen or any(use.is_picked for use in findings.uses)
+        return result, (updates, static), arguments.separate((kept, has_work))[1]
 
     run.__name__ = getattr(fn, "__name__", "converted")
     cached = jax.jit(run, static_argnums=(0, 1), inline=True)
@@ -72,16 +77,16 @@ def convert(
             )
         held = frozenset(position % len(args) for position in positions)
         arrays, signature, nodes = arguments.flatten(args, kwargs)
-        if _is_hashable(signature):
-            (results, static), has_work = cached(signature, held, arrays)
-        else:
-            uncached = jax.jit(functools.partial(run, signature, held), inline=True)
-            (results, static), has_work = uncached(arrays)
-        if not has_work.fill([]):
+        call = functools.partial(cached, signature, held)
+        if not _is_hashable(signature):
+            call = jax.jit(functools.partial(run, signature, held), inline=True)
+        (results, result_tree), (updates, update_tree), notes = call(arrays)
+        kept, has_work = notes.fill([])
+        if not has_work:
             warnings.warn(_NOTHING_PICKED, stacklevel=2)
-        result, updates = static.fill(results)
-        arguments.write_back(nodes, updates)
-        return result
+        updates = [x if i is None else arrays[i] for x, i in zip(updates, kept, strict=True)]
+        arguments.write_back(nodes, update_tree.fill(updates))
+        return result_tree.fill(results)
 
     return functools.update_wrapper(converted, fn, updated=())
 
@@ -129,6 +134,25 @@ def trace_and_plan(
         with contextlib.suppress(TypeError, AttributeError):
             return attempt(as_is)
     return traced, findings
+
+
+def _unchanged_frozen(traced: Traced, findings: Findings, signature: Signature) -> list[int | None]:
+    """For each result that is a frozen weight as it came, that weight's index among the arrays.
+
+    NNX's transformations set every variable again, which must not leave a model dequantised.
+    """
+
+    def index_of(origin: Origin | None, shape: Shape) -> int | None:
+        if not (origin and origin.is_frozen and origin.layout):
+            return None
+        index = signature.names.index(origin.name)
+        given = traced.program.in_avals[traced.sources.index(index)].shape
+        is_whole = shape == given and merge(origin.layout.factors) == merge(
+            Layout.whole(given).factors
+        )
+        return index if is_whole else None
+
+    return list(map(index_of, findings.results, (x.shape for x in traced.program.out_avals)))
 
 
 def _check_argnums(argnums: Any) -> tuple[int, ...]:

@@ -97,3 +97,43 @@ def while_parts(eqn: Equation) -> tuple[slice, slice, slice]:
     first = eqn.params["cond_nconsts"]
     second = first + eqn.params["body_nconsts"]
     return slice(first), slice(first, second), slice(second, None)
+
+
+def passed_through(eqn: Equation) -> dict[int, int]:
+    """The results of a construct that are one of its operands, untouched, and that operand.
+
+    NNX's transformations return all of a model's state in this way.
+    """
+    if eqn.primitive.name in RULES or not (bodies := bodies_of(eqn)):
+        return {}
+    inner = _unchanged(bodies[-1])
+    match eqn.primitive.name:
+        case "scan":
+            _, carried, scanned = scan_parts(eqn)
+            count = carried.stop - carried.start
+            return {
+                i: j
+                for i, j in inner.items()
+                if (j == carried.start + i if i < count else j >= scanned.start)
+            }
+        case "while":
+            for_test, for_body, carried = while_parts(eqn)
+            first = for_body.stop - for_test.stop
+            return {i: carried.start + i for i, j in inner.items() if j == first + i}
+        case "cond":
+            others = list(map(_unchanged, bodies[:-1]))
+            return {i: j + 1 for i, j in inner.items() if all(x.get(i) == j for x in others)}
+        case "shard_map":
+            ins, outs = eqn.params["in_specs"], eqn.params["out_specs"]
+            return {i: j for i, j in inner.items() if outs[i] == ins[j]}
+    return inner
+
+
+def _unchanged(program: Any) -> dict[int, int]:
+    jaxpr, _ = opened(program)
+    sources = {id(var): index for index, var in enumerate(jaxpr.invars)}
+    for eqn in jaxpr.eqns:
+        for i, j in passed_through(eqn).items():
+            if id(eqn.invars[j]) in sources:
+                sources[id(eqn.outvars[i])] = sources[id(eqn.invars[j])]
+    return {i: sources[id(var)] for i, var in enumerate(jaxpr.outvars) if id(var) in sources}

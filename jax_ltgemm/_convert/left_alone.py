@@ -1,10 +1,15 @@
 """Why a product stays in XLA. The reason travels to `explain` as a name scope around it."""
 
 import enum
+import math
 import re
 from typing import Any
 
 import jax
+from jax.interpreters import mlir
+
+from jax_ltgemm._backends.record import Record
+from jax_ltgemm._core.dtypes import RESULT_TYPES
 
 
 class Reason(enum.Enum):
@@ -20,19 +25,43 @@ class Reason(enum.Enum):
 
 
 _SCOPE = re.compile(rf"/?left_in_xla_({'|'.join(x.name.lower() for x in Reason)})(\.T)?")
+# The lowered products, and the attribute of each that lists its axes.
+_DIMENSIONS = {
+    "stablehlo.dot_general": "dot_dimension_numbers",
+    "chlo.ragged_dot": "ragged_dot_dimension_numbers",
+}
 
 
 def scope(reason: Reason, weight_is_lhs: bool = False) -> Any:
     return jax.named_scope(f"left_in_xla_{reason.name.lower()}{'.T' if weight_is_lhs else ''}")
 
 
-def read(name_stack: str) -> tuple[Reason, bool] | None:
-    """The arguments of the innermost `scope` in a name stack."""
-    if not (found := _SCOPE.findall(name_stack)):
-        return None
-    name, suffix = found[-1]
-    return Reason[name.upper()], bool(suffix)
-
-
 def without_scopes(name_stack: str) -> str:
     return _SCOPE.sub("", name_stack)
+
+
+def describe(op: Any, name_stack: str) -> Record | None:
+    """The record of a lowered operation, if it is a product within a `scope`."""
+    attribute, scopes = _DIMENSIONS.get(op.operation.name), _SCOPE.findall(name_stack)
+    if not (attribute and scopes):
+        return None
+    name, weight_is_lhs = scopes[-1]
+    axes = dict(re.findall(r"(\w+)_dimensions = \[(.*?)\]", str(op.attributes[attribute])))
+    lhs, rhs = (x.type for x in op.operands[:2])
+
+    def size(operand: Any, kind: str) -> int:
+        return math.prod(operand.shape[int(x)] for x in re.findall(r"\d+", axes.get(kind, "")))
+
+    batch, k = size(lhs, "lhs_batching"), size(lhs, "lhs_contracting")
+    m = math.prod(lhs.shape) // max(batch * k, 1)
+    n = math.prod(rhs.shape) // max(batch * k * size(rhs, "rhs_group"), 1)
+    if weight_is_lhs:
+        m, n, lhs, rhs = n, m, rhs, lhs
+    dtypes = tuple(_type_name(x.element_type) for x in (lhs, rhs, op.result.type))
+    return Record(m, n, k, batch, dtypes, "xla", reason=f"left alone: {Reason[name.upper()].value}")
+
+
+def _type_name(element_type: Any) -> str:
+    """NumPy's name for one of MLIR's types."""
+    names = (x.name for x in RESULT_TYPES if mlir.dtype_to_ir_type(x) == element_type)
+    return next(names, str(element_type))

@@ -7,7 +7,7 @@ whether a product is an output head depends on what follows it.
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -70,6 +70,7 @@ class Use(NamedTuple):
 class Findings(NamedTuple):
     plan: Plan
     uses: list[Use]
+    results: list[Origin | None]
     passed_to_library: set[str]  # The frozen weights that reach a call of this library.
 
 
@@ -85,7 +86,9 @@ def make_plan(
     results, draft = planner.walk(program, [_Value(origin) for origin in origins], scope)
     planner.factors += [x for x, feeds in zip(results, results_feed, strict=False) if feeds]
     _mark_as_feeding(planner.factors)
-    return Findings(_decide(draft), planner.uses, planner.passed_to_library)
+    return Findings(
+        _decide(draft), planner.uses, [x.origin for x in results], planner.passed_to_library
+    )
 
 
 @dataclasses.dataclass(eq=False, slots=True)
@@ -177,7 +180,9 @@ class _Planner:
     def _construct(
         self, eqn: Equation, operands: Sequence[_Value], scope: str
     ) -> tuple[list[_Value], Callable[[], Step | None]]:
-        results, drafts = self._walk_bodies(eqn, operands, scope)
+        untouched = {i: operands[j] for i, j in equations.passed_through(eqn).items()}
+        results, drafts = self._walk_bodies(eqn, operands, untouched, scope)
+        results = [untouched.get(index, x) for index, x in enumerate(results)]
         origins, policy = [x.origin for x in operands], self.policy
 
         def replan(program: Any) -> Plan:
@@ -199,19 +204,19 @@ class _Planner:
         return results, decide
 
     def _walk_bodies(
-        self, eqn: Equation, operands: Sequence[_Value], scope: str
+        self, eqn: Equation, operands: Sequence[_Value], untouched: Container[int], scope: str
     ) -> tuple[list[_Value], list[_Draft]]:
         bodies = equations.bodies_of(eqn)
         match eqn.primitive.name:
             case "scan":
                 constants, carried, scanned = (operands[x] for x in equations.scan_parts(eqn))
-                carry = [_Value(None, [x]) for x in carried]
+                carry = _open_loop(carried, untouched)
                 items = [_with_layout(x, lambda layout: layout.pick(0, 0)) for x in scanned]
                 results, draft = self.walk(bodies[0], [*constants, *carry, *items], scope)
                 return _close_loop(carry, results) + _opaque(results[len(carry) :]), [draft]
             case "while":
                 for_test, for_body, carried = (operands[x] for x in equations.while_parts(eqn))
-                carry = [_Value(None, [x]) for x in carried]
+                carry = _open_loop(carried, untouched)
                 _, test = self.walk(bodies[0], [*for_test, *carry], scope)
                 results, draft = self.walk(bodies[1], [*for_body, *carry], scope)
                 return _close_loop(carry, results), [test, draft]
@@ -288,6 +293,11 @@ def _shard(aval: Any, layout: Layout) -> Layout:
     for axis, length in enumerate(aval.shape):
         layout = layout.slice(axis, 0, length)
     return layout
+
+
+def _open_loop(carried: Sequence[_Value], untouched: Container[int]) -> list[_Value]:
+    """A carried value is a weight only if the loop never changes it."""
+    return [_Value(x.origin if i in untouched else None, [x]) for i, x in enumerate(carried)]
 
 
 def _close_loop(carry: list[_Value], results: Sequence[_Value]) -> list[_Value]:

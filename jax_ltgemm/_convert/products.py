@@ -24,7 +24,7 @@ from jax_ltgemm._sharding import meshes
 
 # XLA copies a slice before any custom call reads it. With this few rows that would cost more than
 # the product, so the grouped kernel gets the whole stack, in which the other groups are empty.
-_FEW_ROWS = 64
+_FEW_ROWS, _FEW_ROWS_FOR_EACH = 64, 16
 
 
 def with_array(eqn: Equation, side: int, recipe: Recipe | None, operands: Sequence[Any]) -> Any:
@@ -106,7 +106,9 @@ def _multiply(
     is_whole = [x.is_all_of(n) for x, n in zip(selections, view.weight.shape, strict=True)]
     rows, is_sharded = math.prod(x.shape[:-1]), _may_be_sharded(x, *jax.tree.leaves(view.weight))
     in_place = not all(is_whole) and all(is_whole[-2:]) and not (is_sharded and len(stack) > 1)
-    in_place = in_place and isinstance(rows, int) and rows <= _FEW_ROWS
+    in_view = math.prod(len(selection.offsets) for selection in selections[:-2])
+    is_few = isinstance(rows, int) and rows <= max(_FEW_ROWS, _FEW_ROWS_FOR_EACH * in_view)
+    in_place = in_place and is_few
     weight = view.weight if in_place else view.compact().weight
     weight = weight.mT if is_transposed else weight
     recipe = recipe if recipe and _fits(weight, recipe) else None

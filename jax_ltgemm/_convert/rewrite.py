@@ -56,7 +56,8 @@ class Rewriter:
             return [_multiply(eqn, step, operands)]
         if isinstance(step, Enter):
             rebuild = self._rule if name in equations.RULES else getattr(self, f"_{name}")
-            return rebuild(eqn, step, operands)
+            results, untouched = rebuild(eqn, step, operands), _untouched_views(eqn, operands)
+            return [untouched.get(index, x) for index, x in enumerate(results)]
         if operands and isinstance(operands[0], View):
             with contextlib.suppress(NoLayout):
                 if is_move(eqn):
@@ -102,7 +103,7 @@ class Rewriter:
     def _scan(self, eqn: Equation, step: Enter, operands: list[Value]) -> Sequence[Value]:
         """A frozen weight is not scanned: the body gets its whole stack, and the step's index."""
         constant, carried, scanned = equations.scan_parts(eqn)
-        init = _as_arrays(operands[carried], eqn.invars[carried], "a loop's carry")
+        carry = _Carry(eqn, operands, carried)
         stacks = [
             x if isinstance(x, View) and _can_pick(x) else as_array(x, var.aval, "scan")
             for x, var in zip(operands[scanned], eqn.invars[scanned], strict=True)
@@ -111,27 +112,27 @@ class Rewriter:
         has_views = any(isinstance(x, View) for x in stacks)
         indices = lax.iota(jnp.int32, options["length"]) if has_views else None
 
-        def body(carry: list[Value], pair: Any) -> tuple[list[Value], list[Value]]:
+        def body(state: list[Value], pair: Any) -> tuple[list[Value], list[Value]]:
             index, items = pair
             items = [
                 x.moved(x.layout.pick(0, index)) if isinstance(x, View) else item
                 for x, item in zip(stacks, items, strict=True)
             ]
-            inputs = *operands[constant], *carry, *items
+            inputs = *operands[constant], *carry.fill(state), *items
             results = self.run_to_arrays(eqn.params["jaxpr"], step.plans[0], *inputs)
-            return results[: len(init)], results[len(init) :]
+            return carry.strip(results[: len(state)]), results[len(state) :]
 
         arrays = [None if isinstance(x, View) else x for x in stacks]
-        carry, stacked = lax.scan(body, init, (indices, arrays), **options)
-        return [*carry, *stacked]
+        state, stacked = lax.scan(body, carry.first, (indices, arrays), **options)
+        return [*state, *stacked]
 
     def _while(self, eqn: Equation, step: Enter, operands: list[Value]) -> Sequence[Value]:
         for_test, for_body, carried = equations.while_parts(eqn)
-        test, body = self._bodies(eqn, step)
+        (test, body), carry = self._bodies(eqn, step), _Carry(eqn, operands, carried)
         return lax.while_loop(
-            lambda carry: test(*operands[for_test], *carry)[0],
-            lambda carry: body(*operands[for_body], *carry),
-            _as_arrays(operands[carried], eqn.invars[carried], "a loop's carry"),
+            lambda state: test(*operands[for_test], *carry.fill(state))[0],
+            lambda state: carry.strip(body(*operands[for_body], *carry.fill(state))),
+            carry.first,
         )
 
     def _cond(self, eqn: Equation, step: Enter, operands: list[Value]) -> Sequence[Value]:
@@ -196,6 +197,28 @@ class Rewriter:
     def _bodies(self, eqn: Equation, step: Enter) -> list[Callable[..., list[jax.Array]]]:
         pairs = zip(equations.bodies_of(eqn), step.plans, strict=True)
         return [lambda *xs, pair=pair: self.run_to_arrays(*pair, *xs) for pair in pairs]
+
+
+class _Carry:
+    """A loop's state. It has `None` for each frozen weight that the loop only passes on."""
+
+    def __init__(self, eqn: Equation, operands: Sequence[Value], carried: slice) -> None:
+        self._views = _untouched_views(eqn, operands)
+        self.first = _as_arrays(self.strip(operands[carried]), eqn.invars[carried], "a loop")
+
+    def strip(self, state: Sequence[Value]) -> list[Value]:
+        return [None if index in self._views else x for index, x in enumerate(state)]
+
+    def fill(self, state: Sequence[Value]) -> list[Value]:
+        return [self._views.get(index, x) for index, x in enumerate(state)]
+
+
+def _untouched_views(eqn: Equation, operands: Sequence[Value]) -> dict[int, View]:
+    """The construct's results that are frozen operands. Their dequantised copies are dead code."""
+    if not any(isinstance(x, View) for x in operands):
+        return {}
+    pairs = equations.passed_through(eqn).items()
+    return {i: operands[j] for i, j in pairs if isinstance(operands[j], View)}
 
 
 def _multiply(eqn: Equation, step: Replace, operands: Sequence[Value]) -> jax.Array:

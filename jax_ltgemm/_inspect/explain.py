@@ -1,7 +1,6 @@
 """`explain`: lowers a function for CUDA, and reads what lowering recorded."""
 
 import dataclasses
-import math
 import re
 import uuid
 from collections.abc import Callable, Iterator, Mapping
@@ -9,14 +8,11 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.extend.mlir.dialects import stablehlo as hlo
-from jax.interpreters import mlir
 
 from jax_ltgemm._api.run import OWN_SCOPES
 from jax_ltgemm._backends import devices
 from jax_ltgemm._backends.record import ATTRIBUTE, Record, attach, read, reporter
 from jax_ltgemm._convert import left_alone
-from jax_ltgemm._core.dtypes import RESULT_TYPES
 from jax_ltgemm._inspect.table import Table, tabulate
 from jax_ltgemm._sharding.automatic import OPERATION_ATTRIBUTE
 
@@ -115,28 +111,9 @@ def _record_of(op: Any, scope: str) -> Record | None:
     """The record that lowering attached, or else that of a product which `convert` left alone."""
     if text := _attributes(op).get(ATTRIBUTE):
         return dataclasses.replace(read(text), scope=_shorten(scope))
-    if op.operation.name != "stablehlo.dot_general" or _OWN_NAMES.search(scope):
-        return None
-    if not (found := left_alone.read(scope)):
-        return None
-    reason, weight_is_lhs = found
-    numbers = hlo.DotDimensionNumbers(op.attributes["dot_dimension_numbers"])
-    lhs, rhs, out = (x.type for x in (*op.operands, op.result))
-    batch = math.prod(lhs.shape[axis] for axis in numbers.lhs_batching_dimensions)
-    k = math.prod(lhs.shape[axis] for axis in numbers.lhs_contracting_dimensions)
-    (m, a), (n, b) = (
-        (math.prod(x.shape) // max(batch * k, 1), x)
-        for x in ((rhs, lhs) if weight_is_lhs else (lhs, rhs))
-    )
-    dtypes = tuple(_type_name(x.element_type) for x in (a, b, out))
-    scope = _shorten(scope.removesuffix("/dot_general"))
-    return Record(m, n, k, batch, dtypes, "xla", reason=f"left alone: {reason.value}", scope=scope)
-
-
-def _type_name(element_type: Any) -> str:
-    """NumPy's name for one of MLIR's types."""
-    names = (x.name for x in RESULT_TYPES if mlir.dtype_to_ir_type(x) == element_type)
-    return next(names, str(element_type))
+    # Where XLA runs one of our own products, its dot lies in our scope and has a record already.
+    record = None if _OWN_NAMES.search(scope) else left_alone.describe(op, scope)
+    return record and dataclasses.replace(record, scope=_shorten(scope.rpartition("/")[0]))
 
 
 def _shorten(scope: str) -> str:

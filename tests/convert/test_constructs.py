@@ -60,9 +60,10 @@ DIFFERENTIABLE = {
 
 def looped(w, x):
     def step(carry):
-        return carry[0] + 1, carry[1] + x @ w[carry[0]]
+        index, total, w = carry
+        return index + 1, total + x @ w[index], w
 
-    return lax.while_loop(lambda carry: carry[0] < 2, step, (0, x))[1]
+    return lax.while_loop(lambda carry: carry[0] < 2, jax.checkpoint(step), (0, x, w))[1]
 
 
 def everywhere(w, x):

@@ -195,3 +195,29 @@ def test_our_own_layers_keep_their_quantised_kernels():
     served = jax_ltgemm.nnx.quantize_weights(params, "fp8_row")
     records = lt.explain(lt.convert(fn, where=everything), served)
     assert records[:2] == lt.explain(fn, served)[:2] and len(records) == 3
+
+
+class Scanned(nnx.Module):
+    def __init__(self):
+        self.stack, self.shared = nnx.Param(normal(4, 2, 4)), nnx.Param(normal(4, 4))
+
+    def __call__(self, x):
+        @nnx.scan(in_axes=(nnx.Carry, 1), out_axes=nnx.Carry)
+        @nnx.remat
+        def layers(carry, w):
+            return carry[0] @ w[...] @ carry[1][...], carry[1]
+
+        x, _ = layers(layers((x, self.shared), self.stack), self.stack)
+        return nnx.cond(x.sum() > 0, *[lambda w: x @ w[...]] * 2, self.shared)
+
+
+def test_weights_that_nnx_transformations_hand_back_stay_frozen():
+    def call(model, x):
+        return model(x)
+
+    model, x = Scanned(), normal(3, 4)
+    served = lt.quantize_weights(call, model, x, format="int8")
+    before = jax.tree.leaves(served)
+    assert relative_error(lt.convert(call)(served, x), jax.jit(call)(model, x)) < 0.05
+    assert list(map(id, jax.tree.leaves(served))) == list(map(id, before)) and len(before) == 4
+    assert not notes(lt.convert(call), served, x)

@@ -131,6 +131,15 @@ def test_a_recipe_spares_routers_and_the_head_but_not_a_wide_hidden_layer():
     ]
 
 
+def test_a_grouped_product_that_is_left_alone_is_listed():
+    converted = lt.convert(
+        lambda w, x: lax.ragged_dot(x @ w[0], w, SIZES), where=lambda p: p.batch == 1
+    )
+    _, record = lt.explain(converted, spec(3, 8, 8), spec(6, 8))
+    assert (record.m, record.n, record.k, record.dtypes[0]) == (6, 8, 8, "bfloat16")
+    assert record.reason == "left alone: `where` did not pick it"
+
+
 def test_in_a_loop_a_product_feeds_the_next_step_but_a_head_stays_a_head():
     def decode(params, hidden):
         def step(carry, _):

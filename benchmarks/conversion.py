@@ -1,0 +1,211 @@
+"""Models written with `jnp.einsum`, under `convert`, against themselves and against `linear`."""
+
+import functools
+import statistics
+import time
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+import jax_ltgemm as lt
+from benchmarks import kernels, models
+from benchmarks.contestants import Contestant
+from benchmarks.races import BF16
+from benchmarks.report import against_target
+from benchmarks.timing import take_turns, warm_up
+from benchmarks.training import worst_error
+
+Weights = dict[str, Any]
+
+
+class Block(NamedTuple):
+    """The sizes of a transformer block."""
+
+    width: int
+    hidden: int
+    query_heads: int
+    key_heads: int
+    head: int
+
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        queries, keys = (self.query_heads, self.head), (self.key_heads, self.head)
+        return {
+            "q": (self.width, *queries),
+            "k": (self.width, *keys),
+            "v": (self.width, *keys),
+            "out": (*queries, self.width),
+            "gate": (self.width, self.hidden),
+            "up": (self.width, self.hidden),
+            "down": (self.hidden, self.width),
+        }
+
+
+LLAMA = Block(models.WIDTH, models.HIDDEN, models.QUERY_HEADS, models.KEY_HEADS, models.HEAD)
+# Each block that is trained, and the least that its speedup should be under each recipe.
+TRAINED = {LLAMA: {"fp8_tensor": 1.42, None: 0.98}, Block(256, 1024, 4, 2, 64): {None: 0.98}}
+FORMATS = {"int4": None, "fp8_row": "fp8_row"}  # What each format is decoded with.
+_DECODING_TARGET, _LOWERING_TARGET = 0.95, 2
+_ROUNDS, _SECONDS = 5, 0.1
+
+
+def report(profile: bool) -> Iterator[str]:
+    """The lines of a table. Each speedup is the peer's time over ours, with its target."""
+    yield "| Under `convert` | Time (us) | Peer | Speedup |\n|---|--:|---|---|"
+    for block, targets in TRAINED.items():
+        yield from training_rows(block, (2, models.SEQUENCE), targets, profile)
+    yield from decoding_rows(LLAMA, 32, 16, profile)
+
+
+def training_rows(
+    block: Block, tokens: tuple[int, int], targets: dict[str | None, float], profile: bool
+) -> Iterator[str]:
+    arguments = (
+        _weights(block),
+        _normal(0, (*tokens, block.width)),
+        _normal(1, (*tokens, block.width)),
+    )
+    plain = functools.partial(_layer, jnp.einsum, _attend)
+    layers = {"XLA": plain} | {str(recipe): lt.convert(plain, recipe) for recipe in targets}
+    steps = {name: _jitted(functools.partial(_step, x), *arguments) for name, x in layers.items()}
+    want = warm_up(steps["XLA"])
+    for recipe in targets:
+        # A product of e5m2 and e4m3 is 6% off, and the errors of products in a row add in squares.
+        _check(str(recipe), warm_up(steps[str(recipe)]), want, 0.2 if recipe else 0.02)
+    times = _medians(steps)
+    for recipe, target in targets.items():
+        ours, title = times[str(recipe)], f"A block of width {block.width}, {recipe or 'no recipe'}"
+        yield f"| {title} | {ours:.0f} | XLA | {against_target(times['XLA'] / ours, target)} |"
+        yield from _profile_rows(steps[str(recipe)]) if profile and recipe else ()
+
+
+def decoding_rows(block: Block, layers: int, sequences: int, profile: bool) -> Iterator[str]:
+    """The peer calls `linear` in unrolled layers, each with its own weights, so it copies none.
+
+    Neither has a cache of keys and values, which would add the same time to both.
+    """
+
+    def scanned(stacks: Weights, x: jax.Array) -> jax.Array:
+        return lax.scan(lambda x, w: (_layer(jnp.einsum, _mix, w, x), None), x, stacks)[0]
+
+    def unrolled(recipe: str | None, each: list[Weights], x: jax.Array) -> jax.Array:
+        layer = jax.jit(functools.partial(_layer, functools.partial(_linear, block, recipe), _mix))
+        return functools.reduce(lambda x, w: layer(w, x), each, x)
+
+    stacks, x = _weights(block, layers), _normal(0, (sequences, 1, block.width))
+    pick = jax.jit(lambda stored, index: {name: w.frozen[index] for name, w in stored.items()})
+    for format, recipe in FORMATS.items():
+        options: dict[str, Any] = {"where": lambda product: True}
+        quantize = functools.partial(lt.quantize_weights, scanned, format=format, **options)
+        stored = jax.jit(quantize)(stacks, x)
+        each = [pick(stored, index) for index in range(layers)]
+        steps = {
+            "ours": _jitted(lt.convert(scanned, recipe, **options), stored, x),
+            "linear": _jitted(functools.partial(unrolled, recipe), each, x),
+        }
+        # Rounding differs with the order of summation, and grows over the layers.
+        _check(format, warm_up(steps["ours"]), warm_up(steps["linear"]), 0.3 if recipe else 0.1)
+        times = _medians(steps)
+        speedup = against_target(times["linear"] / times["ours"], _DECODING_TARGET)
+        title = f"Decoding {sequences} sequences, {layers} scanned layers, {format}"
+        yield f"| {title} | {times['ours']:.0f} | `linear` | {speedup} |"
+        yield from _profile_rows(steps["ours"]) if profile else ()
+
+
+def lowering_report(layers: int = 48, rounds: int = 3) -> str:
+    """Times the tracing and lowering of unrolled layers. It needs no GPU."""
+
+    def loss(each: list[Weights], x: jax.Array) -> jax.Array:
+        attend = functools.partial(jax.nn.dot_product_attention, is_causal=True)
+        return functools.reduce(lambda x, w: _layer(jnp.einsum, attend, w, x), each, x).sum()
+
+    weights = {name: jax.ShapeDtypeStruct(shape, BF16) for name, shape in LLAMA.shapes().items()}
+    x = jax.ShapeDtypeStruct((2, models.SEQUENCE, LLAMA.width), BF16)
+
+    def seconds(function: Callable[..., Any]) -> float:
+        jax.clear_caches()
+        start = time.perf_counter()
+        jax.jit(function).trace([weights] * layers, x).lower(lowering_platforms=("cuda",))
+        return time.perf_counter() - start
+
+    def ratio(transform: Callable[..., Any], recipe: str | None) -> float:
+        pair = transform(lt.convert(loss, recipe)), transform(loss)
+        return statistics.median(seconds(pair[0]) / seconds(pair[1]) for _ in range(rounds))
+
+    ratios = (
+        f"{ratio(transform, recipe):.2f} for the {name} with {recipe or 'no recipe'}"
+        for name, transform in (("forward pass", lambda f: f), ("gradient", jax.grad))
+        for recipe in (None, "fp8_tensor")
+    )
+    return (
+        f"Tracing and lowering {layers} layers under convert, over the original's time: "
+        f"{', '.join(ratios)} (target: at most {_LOWERING_TARGET})."
+    )
+
+
+def _layer(product: Callable[..., jax.Array], attend: Any, w: Weights, x: jax.Array) -> jax.Array:
+    """Llama 3's, without RoPE or the norms' gains."""
+    normed = models.rms_norm(x)
+    mixed = attend(*(product("btd,dnh->btnh", normed, w[name]) for name in "qkv"))
+    x += product("btnh,nhd->btd", mixed, w["out"])
+    normed = models.rms_norm(x)
+    gate, up = (product("btd,df->btf", normed, w[name]) for name in ("gate", "up"))
+    return x + product("btf,fd->btd", jax.nn.silu(gate) * up, w["down"])
+
+
+def _linear(block: Block, recipe: str | None, subscripts: str, x: jax.Array, w: Any) -> jax.Array:
+    y = lt.linear(lax.collapse(x, 2), w, recipe=recipe)
+    return y.reshape(*y.shape[:2], -1, block.head) if subscripts.endswith("nh") else y
+
+
+def _attend(q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
+    implementation: Any = "cudnn" if jax.default_backend() == "gpu" else "xla"
+    return jax.nn.dot_product_attention(q, k, v, is_causal=True, implementation=implementation)
+
+
+def _mix(q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
+    """Stands in for attention, and uses all three projections."""
+    return jax.nn.sigmoid(q) * jnp.repeat(k + v, q.shape[2] // k.shape[2], 2)
+
+
+def _step(layer: Callable[..., Any], weights: Weights, x: jax.Array, cotangent: jax.Array) -> Any:
+    out, backward = jax.vjp(layer, weights, x)
+    return out, backward(cotangent)
+
+
+def _weights(block: Block, *stack: int) -> Weights:
+    return {
+        name: _normal(
+            seed, (*stack, *shape), (block.hidden if name == "down" else block.width) ** -0.5
+        )
+        for seed, (name, shape) in enumerate(block.shapes().items(), start=2)
+    }
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2))
+def _normal(seed: int, shape: tuple[int, ...], deviation: float = 1.0) -> jax.Array:
+    return deviation * jax.random.normal(jax.random.key(seed, impl="rbg"), shape, BF16)
+
+
+def _jitted(function: Callable[..., Any], *arguments: Any) -> Contestant:
+    """Its arguments are flat, so that the timing does not include walking a pytree."""
+    leaves, tree = jax.tree.flatten(arguments)
+    flat = jax.jit(lambda *leaves: function(*tree.unflatten(leaves)))
+    return Contestant(functools.partial(flat, *leaves), jax.block_until_ready)
+
+
+def _profile_rows(contestant: Contestant) -> list[str]:
+    return [f"| `{name[:60]}` | {x:.0f} | | |" for name, x in kernels.profile(contestant).items()]
+
+
+def _check(name: str, got: Any, want: Any, tolerance: float) -> None:
+    error = float(worst_error(jax.tree.leaves(got), jax.tree.leaves(want)))
+    if not error <= tolerance:
+        raise AssertionError(f"convert with {name} is wrong: its relative error is {error:.1e}")
+
+
+def _medians(contestants: dict[str, Contestant]) -> dict[str, float]:
+    times = take_turns(contestants, _ROUNDS, _SECONDS)
+    return {name: statistics.median(each) for name, each in times.items()}
