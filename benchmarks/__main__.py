@@ -11,13 +11,14 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
 import jax
 
-from benchmarks import experts, longevity, lowering, races, report, serving, steps, timing, training
+from benchmarks import conversion, experts, longevity, lowering, races, report, serving, steps, timing, training
 from jax_ltgemm._backends.devices import current_device
 
 TABLES = {
     "experts": experts.report,
     "weights": serving.report_products,
     "decoding": serving.report_steps,
+    "conversion": conversion.report,
 }
 PARTS = ["races", "steps", *TABLES, "sweep", "lowering", "longevity"]
 
@@ -49,6 +50,7 @@ def main() -> None:
         parser.error(f"no race or step to be run has {args.match!r} in its name")
     if "lowering" in args.only:
         print(lowering.report())
+        print(conversion.lowering_report())
     if set(args.only) == {"lowering"}:
         return
     if jax.default_backend() != "gpu":

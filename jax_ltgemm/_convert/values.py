@@ -1,0 +1,95 @@
+"""What happens to a frozen weight outside a product: it is moved, gathered from or dequantised."""
+
+import contextlib
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.sharding import NamedSharding
+
+from jax_ltgemm._backends.record import Record, attach
+from jax_ltgemm._convert.equations import FLOATS, Equation
+from jax_ltgemm._convert.layout import NoLayout, clamp, follow
+from jax_ltgemm._convert.view import View
+from jax_ltgemm._core.dtypes import as_weakly_typed
+from jax_ltgemm._quantize.packed import Packed
+from jax_ltgemm._sharding import meshes
+
+
+def move(eqn: Equation, view: View, *indices: Any) -> list[View]:
+    """Applies an equation for which `is_move` holds. Raises `NoLayout`."""
+    if eqn.outvars[0].aval.dtype not in FLOATS:
+        raise NoLayout
+    sharding = eqn.params["sharding"] if eqn.primitive.name == "sharding_constraint" else None
+    if isinstance(sharding, NamedSharding) and sharding.mesh.size > 1:
+        view = _constrain(view, sharding)
+    return [view.moved(layout) for layout in follow(view.layout, eqn, indices)]
+
+
+def gather_rows(eqn: Equation, view: View, indices: jax.Array) -> jax.Array:
+    """Runs a gather along one axis on a table of only its rows. Raises `NoLayout` for any other."""
+    numbers, shape = eqn.params["dimension_numbers"], view.layout.shape
+    lengths, factors = eqn.params["slice_sizes"], view.layout.axes()
+    partial = [axis for axis in numbers.start_index_map if lengths[axis] != shape[axis]]
+    if len(partial) != 1 or lengths[partial[0]] != 1 or len(factors[partial[0]]) != 1:
+        raise NoLayout
+    if any(isinstance(length, int) and not length for length in indices.shape):
+        raise NoLayout
+    axis, column = partial[0], numbers.start_index_map.index(partial[0])
+
+    def gather(view: View, indices: jax.Array) -> jax.Array:
+        rows = indices[..., column].ravel()
+        inside = clamp(rows, shape[axis] - 1)
+        table = view.widen(eqn.outvars[0].aval.dtype, {factors[axis][0]: inside})
+        table = table.reshape((*shape[:axis], rows.size, *shape[axis + 1 :]))
+        places = lax.iota(jnp.int32, rows.size)
+        if eqn.params["mode"] == lax.GatherScatterMode.FILL_OR_DROP:
+            places = jnp.where(rows == inside.astype(rows.dtype), places, -1)
+        starts = indices.astype(jnp.int32).at[..., column].set(places.reshape(indices.shape[:-1]))
+        options = {name: eqn.params[name] for name in ("slice_sizes", "mode", "fill_value")}
+        return lax.gather(table, starts, numbers, **options)
+
+    return compute_as(eqn.outvars[0].aval, gather, view, jnp.asarray(indices))
+
+
+def as_array(value: Any, aval: Any, use: str) -> Any:
+    """Dequantises a view, and records for `explain` what needed that. Other values pass through."""
+    if not isinstance(value, View):
+        return value
+    weight = value.weight
+    codes = weight.code_type if isinstance(weight, Packed) else str(weight.data.dtype)
+    dtypes = codes, str(weight.scale.dtype), str(aval.dtype)
+    reason = f"dequantises a frozen weight of shape {aval.shape} for {use}"
+    record = Record(0, weight.shape[-1], weight.shape[-2], 1, dtypes, "xla", reason=reason)
+    array = compute_as(aval, lambda view: view.widen(aval.dtype).reshape(aval.shape), value)
+    return attach(record, [array])[0]
+
+
+def compute_as(aval: Any, function: Callable[..., jax.Array], *args: Any) -> jax.Array:
+    """Gives the function's result the type `aval`, and leaves explicit mesh axes to XLA within."""
+    leaves: Sequence[Any] = jax.tree.leaves(args)
+    if mesh := meshes.explicit_mesh([aval, *map(jax.typeof, leaves)]):
+        sharding = NamedSharding(mesh, aval.sharding.spec)
+        function = jax.sharding.auto_axes(function, axes=mesh.explicit_axes, out_sharding=sharding)
+    with jax.sharding.use_abstract_mesh(mesh) if mesh else contextlib.nullcontext():
+        return typed_as(aval, function(*args))
+
+
+def typed_as(aval: Any, array: jax.Array) -> jax.Array:
+    """Restores the weak type, and the axes of `shard_map` that the value varies over."""
+    varying = aval.manual_axis_type.varying - jax.typeof(array).manual_axis_type.varying
+    array = lax.pcast(array, tuple(sorted(varying)), to="varying") if varying else array
+    return as_weakly_typed(array) if aval.weak_type else array
+
+
+def _constrain(view: View, sharding: NamedSharding) -> View:
+    """A constraint is a hint, so one that would cut the weight's groups is dropped."""
+    try:
+        compact = view.compact()
+        specs, _ = compact.split(sharding.spec, sharding.mesh)
+    except NoLayout:
+        return view
+    shardings = jax.tree.map(lambda spec: sharding.update(spec=spec), specs)
+    return View(lax.with_sharding_constraint(compact.weight, shardings), compact.layout)
