@@ -1,0 +1,1 @@
+"""Reads Hugging Face checkpoints, and turns their quantised layers into frozen weights."""

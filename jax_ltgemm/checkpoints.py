@@ -1,0 +1,12 @@
+"""Loads Hugging Face checkpoints, with their quantised weights kept in 4 or 8 bits."""
+
+try:
+    import safetensors  # noqa: F401
+except ModuleNotFoundError as error:
+    raise ImportError(
+        'jax_ltgemm.checkpoints needs safetensors: pip install "jax_ltgemm[checkpoints]"'
+    ) from error
+
+from jax_ltgemm._checkpoints.load import load
+
+__all__ = ["load"]
