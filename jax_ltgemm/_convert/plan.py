@@ -208,7 +208,8 @@ class _Planner:
                 branches = [self.walk(body, operands[1:], scope) for body in bodies]
                 choices = zip(*(results for results, _ in branches), strict=True)
                 results = [
-                    _Value((all(x.origin for x in xs) and xs[0].origin) or None, xs) for xs in choices
+                    _Value((all(x.origin for x in xs) and xs[0].origin) or None, xs)
+                    for xs in choices
                 ]
                 return _opaque(results), [draft for _, draft in branches]
             case "shard_map":
