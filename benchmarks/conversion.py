@@ -3,20 +3,20 @@
 import functools
 import statistics
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 import jax_ltgemm as lt
-from benchmarks import kernels, models
+from benchmarks import models
+from benchmarks.common import check, jitted, medians, normal, profile_rows
 from benchmarks.contestants import Contestant
-from benchmarks.races import BF16
+from benchmarks.races import BF16, F32
 from benchmarks.report import against_target
-from benchmarks.timing import take_turns, warm_up
-from benchmarks.training import worst_error
 
 Weights = dict[str, Any]
 
@@ -48,10 +48,9 @@ LLAMA = Block(models.WIDTH, models.HIDDEN, models.QUERY_HEADS, models.KEY_HEADS,
 TRAINED = {LLAMA: {"fp8_tensor": 1.42, None: 0.98}, Block(256, 1024, 4, 2, 64): {None: 0.98}}
 FORMATS = {"int4": None, "fp8_row": "fp8_row"}  # What each format is decoded with.
 _DECODING_TARGET, _LOWERING_TARGET = 0.95, 2
-_ROUNDS, _SECONDS = 5, 0.1
 
 
-def report(peers: bool, profile: bool) -> Iterator[str]:
+def report(peers: Collection[str], profile: bool) -> Iterator[str]:
     """The lines of a table. Each speedup is the peer's time over ours, with its target."""
     yield "| Under `convert` | Time (us) | Peer | Speedup |\n|---|--:|---|---|"
     for block, targets in TRAINED.items():
@@ -62,23 +61,21 @@ def report(peers: bool, profile: bool) -> Iterator[str]:
 def training_rows(
     block: Block, tokens: tuple[int, int], targets: dict[str | None, float], profile: bool
 ) -> Iterator[str]:
-    arguments = (
-        _weights(block),
-        _normal(0, (*tokens, block.width)),
-        _normal(1, (*tokens, block.width)),
-    )
+    x, cotangent = (normal(seed, (*tokens, block.width)) for seed in (0, 1))
+    arguments = _weights(block), x, cotangent
     plain = functools.partial(_layer, jnp.einsum, _attend)
     layers = {"XLA": plain} | {str(recipe): lt.convert(plain, recipe) for recipe in targets}
-    steps = {name: _jitted(functools.partial(_step, x), *arguments) for name, x in layers.items()}
-    want = warm_up(steps["XLA"])
+    steps = {name: jitted(functools.partial(_step, f), *arguments) for name, f in layers.items()}
+    wanted = _results(steps["XLA"])
     for recipe in targets:
         # A product of e5m2 and e4m3 is 6% off, and the errors of products in a row add in squares.
-        _check(str(recipe), warm_up(steps[str(recipe)]), want, 0.2 if recipe else 0.02)
-    times = _medians(steps)
+        for got, want in zip(_results(steps[str(recipe)]), wanted, strict=True):
+            check(f"convert with {recipe}", got, want, 0.2 if recipe else 0.02)
+    times = medians(steps)
     for recipe, target in targets.items():
         ours, title = times[str(recipe)], f"A block of width {block.width}, {recipe or 'no recipe'}"
         yield f"| {title} | {ours:.0f} | XLA | {against_target(times['XLA'] / ours, target)} |"
-        yield from _profile_rows(steps[str(recipe)]) if profile and recipe else ()
+        yield from profile_rows(steps[str(recipe)]) if profile else ()
 
 
 def decoding_rows(block: Block, layers: int, sequences: int, profile: bool) -> Iterator[str]:
@@ -94,7 +91,7 @@ def decoding_rows(block: Block, layers: int, sequences: int, profile: bool) -> I
         layer = jax.jit(functools.partial(_layer, functools.partial(_linear, block, recipe), _mix))
         return functools.reduce(lambda x, w: layer(w, x), each, x)
 
-    stacks, x = _weights(block, layers), _normal(0, (sequences, 1, block.width))
+    stacks, x = _weights(block, layers), normal(0, (sequences, 1, block.width))
     pick = jax.jit(lambda stored, index: {name: w.frozen[index] for name, w in stored.items()})
     for format, recipe in FORMATS.items():
         options: dict[str, Any] = {"where": lambda product: True}
@@ -102,16 +99,17 @@ def decoding_rows(block: Block, layers: int, sequences: int, profile: bool) -> I
         stored = jax.jit(quantize)(stacks, x)
         each = [pick(stored, index) for index in range(layers)]
         steps = {
-            "ours": _jitted(lt.convert(scanned, recipe, **options), stored, x),
-            "linear": _jitted(functools.partial(unrolled, recipe), each, x),
+            "ours": _jitted_flat(lt.convert(scanned, recipe, **options), stored, x),
+            "linear": _jitted_flat(functools.partial(unrolled, recipe), each, x),
         }
         # Rounding differs with the order of summation, and grows over the layers.
-        _check(format, warm_up(steps["ours"]), warm_up(steps["linear"]), 0.3 if recipe else 0.1)
-        times = _medians(steps)
+        (got,), (want,) = map(_results, steps.values())
+        check(f"convert with {format}", got, want, 0.3 if recipe else 0.1)
+        times = medians(steps)
         speedup = against_target(times["linear"] / times["ours"], _DECODING_TARGET)
         title = f"Decoding {sequences} sequences, {layers} scanned layers, {format}"
         yield f"| {title} | {times['ours']:.0f} | `linear` | {speedup} |"
-        yield from _profile_rows(steps["ours"]) if profile else ()
+        yield from profile_rows(steps["ours"]) if profile else ()
 
 
 def lowering_report(layers: int = 48, rounds: int = 3) -> str:
@@ -177,35 +175,18 @@ def _step(layer: Callable[..., Any], weights: Weights, x: jax.Array, cotangent: 
 
 def _weights(block: Block, *stack: int) -> Weights:
     return {
-        name: _normal(
+        name: normal(
             seed, (*stack, *shape), (block.hidden if name == "down" else block.width) ** -0.5
         )
         for seed, (name, shape) in enumerate(block.shapes().items(), start=2)
     }
 
 
-@functools.partial(jax.jit, static_argnums=(1, 2))
-def _normal(seed: int, shape: tuple[int, ...], deviation: float = 1.0) -> jax.Array:
-    return deviation * jax.random.normal(jax.random.key(seed, impl="rbg"), shape, BF16)
-
-
-def _jitted(function: Callable[..., Any], *arguments: Any) -> Contestant:
+def _jitted_flat(function: Callable[..., Any], *arguments: Any) -> Contestant:
     """Its arguments are flat, so that the timing does not include walking a pytree."""
     leaves, tree = jax.tree.flatten(arguments)
-    flat = jax.jit(lambda *leaves: function(*tree.unflatten(leaves)))
-    return Contestant(functools.partial(flat, *leaves), jax.block_until_ready)
+    return jitted(lambda *leaves: function(*tree.unflatten(leaves)), *leaves)
 
 
-def _profile_rows(contestant: Contestant) -> list[str]:
-    return [f"| `{name[:60]}` | {x:.0f} | | |" for name, x in kernels.profile(contestant).items()]
-
-
-def _check(name: str, got: Any, want: Any, tolerance: float) -> None:
-    error = float(worst_error(jax.tree.leaves(got), jax.tree.leaves(want)))
-    if not error <= tolerance:
-        raise AssertionError(f"convert with {name} is wrong: its relative error is {error:.1e}")
-
-
-def _medians(contestants: dict[str, Contestant]) -> dict[str, float]:
-    times = take_turns(contestants, _ROUNDS, _SECONDS)
-    return {name: statistics.median(each) for name, each in times.items()}
+def _results(contestant: Contestant) -> list[np.ndarray]:
+    return [np.asarray(x, F32) for x in jax.tree.leaves(contestant.start())]

@@ -77,7 +77,7 @@ def convert(
             )
         held = frozenset(position % len(args) for position in positions)
         arrays, signature, nodes = arguments.flatten(args, kwargs)
-        call = functools.partial(cached, signature, held)
+        call: Any = functools.partial(cached, signature, held)
         if not _is_hashable(signature):
             call = jax.jit(functools.partial(run, signature, held), inline=True)
         (results, result_tree), (updates, update_tree), notes = call(arrays)
