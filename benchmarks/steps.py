@@ -1,4 +1,4 @@
-"""Layers that are raced, most of them forward and backward, and their targets."""
+"""Layers that are raced forward and backward, and their targets."""
 
 import dataclasses
 import functools
@@ -23,11 +23,10 @@ Targets = dict[str, float]  # For each peer, the least that its time over ours s
 
 @dataclasses.dataclass(frozen=True)
 class Entry:
-    """One way in which jax_ltgemm runs a step. `store` is applied to each weight beforehand."""
+    """One way in which jax_ltgemm runs a step."""
 
     layer: Layer
     targets: Targets
-    store: Callable[[jax.Array], Any] = lambda weight: weight
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,7 +38,6 @@ class Step:
         tolerance: The most that a result or a gradient may differ from XLA's, relative to its norm.
         apart: The cotangent waits for the result, as it does for a loss. Otherwise XLA may fuse the
             backward pass's elementwise work with the forward pass's.
-        copies: How many run in one jit, each on its own arguments.
     """
 
     name: str
@@ -48,9 +46,7 @@ class Step:
     ours: dict[str, Entry]
     flax: Any = None
     tolerance: float = 0.02
-    trains: bool = True
     apart: bool = False
-    copies: int = 1
 
 
 class _FlaxFp8(nn.Module):

@@ -31,62 +31,47 @@ class StepResult:
 
 
 def run(step: Step, rounds: int, seconds: float, profile: bool) -> StepResult:
-    inputs = [_make_arguments(step, copy) for copy in range(step.copies)]
-    cotangent = normal(jax.eval_shape(step.xla, *inputs[0]).shape, BF16, 0) if step.trains else None
+    x, *weights = (normal(shape, BF16, seed) for seed, shape in enumerate(step.shapes, start=1))
+    inputs = [x, *(weight / math.sqrt(len(weight)) for weight in weights)]
+    cotangent = normal(jax.eval_shape(step.xla, *inputs).shape, BF16, 0)
     contestants, peak_bytes = {}, {}
 
-    def enter(name: str, layer: Layer, inputs: list[list[Any]]) -> Callable[..., Any]:
-        passes = (
-            jax.jit(functools.partial(_passes, layer, step.apart))
-            .lower(cotangent, inputs)
-            .compile()
-        )
-        start = functools.partial(passes, cotangent, inputs)
+    def enter(name: str, layer: Layer, arguments: list[Any]) -> Callable[..., Any]:
+        jitted = jax.jit(functools.partial(_passes, layer, step.apart))
+        passes = jitted.lower(cotangent, arguments).compile()
+        start = functools.partial(passes, cotangent, arguments)
         contestants[name] = Contestant(start, jax.block_until_ready)
         memory = passes.memory_analysis()
         sizes = memory.argument_size_in_bytes, memory.output_size_in_bytes
-        peak_bytes[name] = (sum(sizes) + memory.temp_size_in_bytes) // step.copies
+        peak_bytes[name] = sum(sizes) + memory.temp_size_in_bytes
         return passes
 
     enter(XLA, step.xla, inputs)
     for name, entry in step.ours.items():
-        enter(name, entry.layer, [[x, *map(entry.store, weights)] for x, *weights in inputs])
+        enter(name, entry.layer, inputs)
     if step.flax:
         # Flax's scales come from earlier steps, and each product's depend on those before it.
-        arguments = [*inputs[0], jax.jit(step.flax.init)(jax.random.key(0), *inputs[0])]
-        passes = enter(FLAX, lambda *args: step.flax.apply(args[-1], *args[:-1]), [arguments])
+        arguments = [*inputs, jax.jit(step.flax.init)(jax.random.key(0), *inputs)]
+        passes = enter(FLAX, lambda *args: step.flax.apply(args[-1], *args[:-1]), arguments)
         for _ in range(10):
-            arguments[-1] = passes(cotangent, [arguments])[-1][-1]
+            arguments[-1] = passes(cotangent, arguments)[-1]
 
-    want, errors = warm_up(contestants[XLA])[-1], {}
+    want, errors = warm_up(contestants[XLA]), {}
     for name in contestants.keys() - {XLA}:
-        errors[name] = float(worst_error(warm_up(contestants[name])[-1][: len(want)], want))
+        errors[name] = float(worst_error(warm_up(contestants[name])[: len(want)], want))
         if not errors[name] <= step.tolerance:
             raise AssertionError(f"{name} at {step.name} is {errors[name]:.1e} away from XLA")
-    microseconds = take_turns(contestants, rounds, seconds, step.copies)
+    microseconds = take_turns(contestants, rounds, seconds)
     profiles = {name: kernels.profile(each) for name, each in contestants.items() if profile}
     return StepResult(step, microseconds, peak_bytes, errors, profiles)
 
 
-def _make_arguments(step: Step, copy: int) -> list[jax.Array]:
-    seeds = enumerate(step.shapes, start=1 + copy * len(step.shapes))
-    x, *weights = (normal(shape, BF16, seed) for seed, shape in seeds)
-    return [x, *(weight / math.sqrt(len(weight)) for weight in weights)]
-
-
-def _passes(
-    layer: Layer, apart: bool, cotangent: jax.Array | None, inputs: list[list[Any]]
-) -> list[list[Any]]:
-    """For each copy of the arguments, the result and, given a cotangent, the gradients."""
-    if cotangent is None:
-        return [[layer(*arguments)] for arguments in inputs]
-    results = []
-    for arguments in inputs:
-        out, backward = jax.vjp(layer, *arguments)
-        if apart:
-            out, cotangent = jax.lax.optimization_barrier((out, cotangent))
-        results.append([out, *backward(cotangent)])
-    return results
+def _passes(layer: Layer, apart: bool, cotangent: jax.Array, arguments: list[Any]) -> list[Any]:
+    """The result and the gradients."""
+    out, backward = jax.vjp(layer, *arguments)
+    if apart:
+        out, cotangent = jax.lax.optimization_barrier((out, cotangent))
+    return [out, *backward(cotangent)]
 
 
 @jax.jit

@@ -71,7 +71,7 @@ def test_the_gate_is_fused_unless_a_gradient_needs_its_inputs(way, small_gpu, dt
 
 @pytest.mark.parametrize("recipe", ["fp8_tensor", "fp8_row", "fp8_block"])
 def test_many_scaled_matrices_take_one_launch(way, recipe):
-    x, w = uneven((8, 24, 256)).astype(BF16), uneven((8, 256, 128), seed=1).astype(BF16)
+    x, w = uneven((8, 24, 256)), uneven((8, 256, 128), seed=1)
     mapped = jax.vmap(functools.partial(lt.linear, recipe=recipe, out_dtype=F32))
     want = [
         rounded(a, recipe, "activation") @ rounded(b.T, recipe, "weight").T
