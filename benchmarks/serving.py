@@ -182,10 +182,13 @@ def report_steps(peers: Collection[str], profile: bool) -> Iterator[str]:
             dense = functools.partial(lt.linear, recipe=recipe)
             programs[name] = functools.partial(_decode, dense), x, stored[format]
         contestants = _compile_all(programs)
-        plain = contestants["XLA"].start.func  # type: ignore[attr-defined]
         for name, (format, recipe, _) in STEPS.items():
-            want = plain(x, [_dequantize(w) for w in stored[format]] if format else wide)
-            check(name, warm_up(contestants[name]), np.asarray(want, F32), 0.25 if recipe else 0.05)
+            # Rounding errors grow from layer to layer, so the last is checked on its own input.
+            before, after = warm_up(contestants[name])
+            last = stored[format][-len(_LAYER_SHAPES) :]
+            want = _layer(jnp.dot, before, *(map(_dequantize, last) if format else last))
+            change = np.asarray(want, F32) - np.asarray(before, F32)
+            check(name, after.astype(F32) - before, change, 0.1 if recipe else 0.05)
 
         times = medians(contestants)
         yield f"| {tokens} tokens, XLA | {times['XLA']:.0f} | | |"
@@ -197,14 +200,21 @@ def report_steps(peers: Collection[str], profile: bool) -> Iterator[str]:
                 yield from profile_rows(contestants[name])
 
 
-def _decode(dense: models.Dense, x: jax.Array, weights: Sequence[Any]) -> jax.Array:
+def _decode(dense: models.Dense, x: jax.Array, weights: Sequence[Any]) -> list[jax.Array]:
+    """The last layer's input and result."""
+    states = [x]
     for first in range(0, len(weights), len(_LAYER_SHAPES)):
-        w_q, w_k, w_v, w_out, *mlp = weights[first : first + len(_LAYER_SHAPES)]
-        q, k, v = (dense(models.rms_norm(x), w) for w in (w_q, w_k, w_v))
-        # This stands for attention, so that all three projections are needed.
-        x += dense(q + jnp.tile(k + v, (1, WIDTH // _KEYS)), w_out)
-        x += models.swiglu(dense, models.rms_norm(x), *mlp)
-    return x
+        states.append(_layer(dense, states[-1], *weights[first : first + len(_LAYER_SHAPES)]))
+    return states[-2:]
+
+
+@functools.partial(jax.jit, static_argnums=0)  # It is traced once, and XLA inlines it.
+def _layer(dense: models.Dense, x: jax.Array, *weights: Any) -> jax.Array:
+    w_q, w_k, w_v, w_out, *mlp = weights
+    q, k, v = (dense(models.rms_norm(x), w) for w in (w_q, w_k, w_v))
+    # This stands for attention, so that all three projections are needed.
+    x += dense(q + jnp.tile(k + v, (1, WIDTH // _KEYS)), w_out)
+    return x + models.swiglu(dense, models.rms_norm(x), *mlp)
 
 
 def _compile_all(programs: dict[str, tuple[Any, ...]]) -> dict[str, Contestant]:
