@@ -42,23 +42,24 @@ class Config:
     dtype: str  # Of the activations.
 
 
+def require(key: str, value: Any, supported: list[Any]) -> None:
+    if value not in supported:
+        raise ValueError(f"{key} is {value!r}, but this example runs only {supported}.")
+
+
 def read_config(folder: Path, dtype: str) -> Config:
     stored = json.loads((folder / "config.json").read_bytes())
     rope = stored | (stored.get("rope_parameters") or stored.get("rope_scaling") or {})
-    found = {
-        "model_type": (stored.get("model_type"), ("llama", "mistral", "qwen2", "qwen3")),
-        "hidden_act": (stored.get("hidden_act", "silu"), ("silu",)),
-        "rope_type": (rope.get("rope_type", rope.get("type", "default")), ("default", "llama3")),
-        "use_sliding_window": (stored.get("use_sliding_window", False), (False,)),
-    }
-    for key, (value, supported) in found.items():
-        if value not in supported:
-            raise ValueError(f"{key} is {value!r}, but this example runs only {supported}.")
+    rope_type = rope.get("rope_type", rope.get("type", "default"))
+    require("model_type", stored.get("model_type"), ["llama", "mistral", "qwen2", "qwen3"])
+    require("hidden_act", stored.get("hidden_act", "silu"), ["silu"])
+    require("rope_type", rope_type, ["default", "llama3"])
+    require("use_sliding_window", stored.get("use_sliding_window", False), [False])
 
     heads = stored["num_attention_heads"]
     head_size = stored.get("head_dim") or stored["hidden_size"] // heads
     frequencies = rope.get("rope_theta", 10000.0) ** -(np.arange(0, head_size, 2) / head_size)
-    if found["rope_type"][0] == "llama3":  # It slows the rotations that have long wavelengths.
+    if rope_type == "llama3":  # It slows the rotations that have long wavelengths.
         turns = frequencies * rope["original_max_position_embeddings"] / (2 * np.pi)
         bounds = rope["low_freq_factor"], rope["high_freq_factor"]
         frequencies *= np.interp(turns, bounds, (1 / rope["factor"], 1))
@@ -82,13 +83,30 @@ def read_params(folder: Path, config: Config) -> Params:
         names = [name for name in params if name.startswith(prefix)]
         layers.append({name.removeprefix(prefix): params.pop(name) for name in names})
 
-    stacks = []
-    for _, run in itertools.groupby(layers, lambda x: jax.tree.flatten(jax.eval_shape(lambda: x))):
-        alike, stack = list(run), {}
-        for name in list(alike[0]):  # Popping frees each weight, so that the model is held once.
-            stack[name] = jax.tree.map(lambda *x: jnp.stack(x), *(x.pop(name) for x in alike))
-        stacks.append(stack)
-    return params | {"layers": stacks}
+    def format_of(layer: Params) -> Any:
+        leaves, structure = jax.tree.flatten(layer)
+        return structure, [(leaf.shape, leaf.dtype) for leaf in leaves]
+
+    runs = [list(alike) for _, alike in itertools.groupby(layers, format_of)]
+    return params | {"layers": [stack_layers(alike) for alike in runs]}
+
+
+def stack_layers(layers: list[Params]) -> Params:
+    """Empties `layers` as it goes, so that the device never holds the model twice."""
+    stack = {}
+    for name in list(layers[0]):
+        weights = [layer.pop(name) for layer in layers]
+        stack[name] = jax.tree.map(lambda *leaves: jnp.stack(leaves), *weights)
+    return stack
+
+
+def read_tokenizer(folder: Path) -> Any:
+    from tokenizers import Tokenizer
+
+    stored = json.loads((folder / "tokenizer.json").read_bytes())
+    # A quantiser's calibration can leave these settings in the file.
+    tokenizer = Tokenizer.from_str(json.dumps(stored | {"truncation": None, "padding": None}))
+    return tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer  # From version 1.0.
 
 
 def project(x: jax.Array, params: Params, name: str) -> jax.Array:
@@ -162,12 +180,10 @@ def empty_cache(config: Config, length: int) -> Cache:
 
 def quantize(params: Params, config: Config, format: str) -> Params:
     """Quantises the layers. The embedding and the output head stay as they are."""
+    model = functools.partial(forward, config=config)
+    example = jnp.array([0]), empty_cache(config, 1), jnp.array(0)
     return lt.quantize_weights(
-        functools.partial(forward, config=config),
-        params,
-        *(jnp.zeros(1, int), empty_cache(config, 1), jnp.array(0)),
-        format=format,
-        where=lambda product: "layers" in product.weight,
+        model, params, *example, format=format, where=lambda product: "layers" in product.weight
     )
 
 
@@ -186,9 +202,10 @@ def generate(
 ) -> tuple[list[int], float]:
     """Returns up to `count` tokens, and the rate of those after the first, in tokens a second."""
     length = len(prompt) + count
+    # This compiles the step for one token, which would otherwise be timed.
     jax.block_until_ready(run(params, jnp.array([0]), empty_cache(config, length), 0, config))
     _, token, cache = run(params, jnp.array(prompt), empty_cache(config, length), 0, config)
-    tokens, began = [token.item()], time.perf_counter()  # Both shapes are compiled by now.
+    tokens, began = [token.item()], time.perf_counter()
     while len(tokens) < count and tokens[-1] not in config.stop_tokens:
         _, token, cache = run(params, token, cache, len(prompt) + len(tokens) - 1, config)
         tokens.append(token.item())
@@ -200,13 +217,12 @@ def perplexity(params: Params, config: Config, tokens: Sequence[int], window: in
     losses = []
     for piece in np.reshape(tokens[: len(tokens) // window * window], (-1, window)):
         logits, _, _ = run(params, piece, empty_cache(config, window), 0, config)
-        losses.append(-jax.nn.log_softmax(logits)[np.arange(window - 1), piece[1:]].mean().item())
+        log_probabilities = jax.nn.log_softmax(logits)[np.arange(window - 1), piece[1:]]
+        losses.append(-log_probabilities.mean().item())
     return float(np.exp(np.mean(losses)))
 
 
 def main(arguments: Sequence[str]) -> None:
-    from tokenizers import Tokenizer
-
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("folder", type=Path)
     parser.add_argument("--prompt", default="The capital of France is")
@@ -218,9 +234,7 @@ def main(arguments: Sequence[str]) -> None:
     options = parser.parse_args(arguments)
 
     config = read_config(options.folder, options.dtype)
-    tokenizer = Tokenizer.from_str((options.folder / "tokenizer.json").read_text("utf-8"))
-    tokenizer.no_truncation()  # Calibration can leave these settings in the file.
-    tokenizer.no_padding()
+    tokenizer = read_tokenizer(options.folder)
     prompt = tokenizer.encode(options.prompt).ids
     if not prompt or min(options.tokens, options.window) < 2:
         parser.error("--prompt must not be empty, and --tokens and --window must be at least 2")

@@ -3,10 +3,8 @@
 import json
 import re
 import shutil
-import sys
 from pathlib import Path
 from types import SimpleNamespace
-from unittest import mock
 
 import jax
 import numpy as np
@@ -71,22 +69,34 @@ def test_quantising_shrinks_the_layers_and_keeps_the_logits_close(format, least,
 def test_the_command_prints_text_until_the_stop_token(tmp_path, monkeypatch, capsys):
     params, config, tokens, _ = read("mistral")
     new, _ = serve.generate(params, config, tokens[:4].tolist(), 8)
-    tokenizer = mock.Mock(
+    tokenizer = SimpleNamespace(
         encode=lambda text: SimpleNamespace(ids=[int(word) for word in text.split()]),
         decode=lambda ids: " ".join(map(str, ids)),
     )
-    library = SimpleNamespace(Tokenizer=SimpleNamespace(from_str=lambda _: tokenizer))
-    monkeypatch.setitem(sys.modules, "tokenizers", library)
+    monkeypatch.setattr(serve, "read_tokenizer", lambda folder: tokenizer)
     folder = shutil.copytree(DECODERS / "mistral", tmp_path / "model")
     stored = json.loads((folder / "config.json").read_text())
     (folder / "config.json").write_text(json.dumps(stored | {"eos_token_id": [99, new[3]]}))
-    (folder / "tokenizer.json").touch()
 
     prompt = tokenizer.decode(tokens[:4])
     serve.main([str(folder), f"--prompt={prompt}", "--tokens=8", "--dtype=float32"])
     _, text, rate = capsys.readouterr().out.splitlines()
     assert text == f"{prompt} {tokenizer.decode(new[: new.index(new[3]) + 1])}"
     assert re.fullmatch(r"[1-4] tokens, [\d.]+ tokens per second", rate)
+
+
+def test_the_tokenizer_ignores_a_stored_length_limit(tmp_path):
+    pytest.importorskip("tokenizers")
+    stored = {
+        "version": "1.0",
+        "model": {"type": "WordLevel", "vocab": {"a": 0, "b": 1}, "unk_token": "a"},
+        "pre_tokenizer": {"type": "Whitespace"},
+        "truncation": {"max_length": 2, "strategy": "LongestFirst", "stride": 0},
+    }
+    (tmp_path / "tokenizer.json").write_text(json.dumps(stored))
+    tokenizer = serve.read_tokenizer(tmp_path)
+    assert tokenizer.encode("b a b").ids == [1, 0, 1]
+    assert tokenizer.decode([1, 0, 1]) == "b a b"
 
 
 def test_another_architecture_is_refused(tmp_path):
