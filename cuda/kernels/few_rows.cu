@@ -156,6 +156,15 @@ __device__ Words<4> LoadFour(const Arguments& arguments, const char* array, int 
   return bits;
 }
 
+// The bits of the largest magnitude among a thread's elements. As an integer, a NaN is the largest.
+template <int kLoads>
+__device__ unsigned Largest(const Words<4> (&loads)[kLoads]) {
+  unsigned pair = 0;
+#pragma unroll
+  for (int i = 0; i < kLoads * 4; ++i) pair = __vmaxu2(pair, loads[i / 4].word[i % 4] & 0x7fff7fff);
+  return max(pair >> 16, pair & 0xffff);
+}
+
 // A thread's elements of one row of `x` in a chunk.
 struct RowOfX {
   Words<4> steps[kSteps];
@@ -171,13 +180,8 @@ struct RowOfX {
     }
   }
 
-  // The bits of the row's largest magnitude in the chunk. As an integer, a NaN is the largest.
-  __device__ unsigned Largest() const {
-    unsigned largest = 0;
-#pragma unroll
-    for (int i = 0; i < kSteps * 4; ++i)
-      largest = __vmaxu2(largest, steps[i / 4].word[i % 4] & 0x7fff7fff);
-    largest = max(largest >> 16, largest & 0xffff);
+  __device__ unsigned LargestInChunk() const {
+    unsigned largest = Largest(steps);
     largest = max(largest, __shfl_xor_sync(~0u, largest, 1));
     return max(largest, __shfl_xor_sync(~0u, largest, 2));
   }
@@ -211,34 +215,25 @@ __shared__ unsigned row_maxima[ROWS];
 
 __device__ float ScaleOfRow(int row) { return ScaleFor(row_maxima[X_SCALES == by_row ? row : 0]); }
 
-__device__ void MeasureRows(const Arguments& arguments, Tile tile, int first_column) {
-  // Meanwhile, the memory can already bring the first codes to L2.
-  if (LAYOUT == k_last && first_column + Lane() < kN) {
-    const char* row = Matrix(arguments, tile.group).data + (first_column + Lane()) * (long long)kK;
-    for (int lap = 0, k = threadIdx.x / 32 * kChunk; lap < 2 && k < kK;
-         ++lap, k += WARPS * kChunk) {
-      asm volatile("prefetch.global.L2 [%0];" ::"l"(row + k));
-    }
-  }
+// The warps take pieces of the rows in turn. All the loads of a piece are in flight together.
+// Prefetching the codes meanwhile would delay these loads by more than it saves.
+__device__ void MeasureRows(const Arguments& arguments, Tile tile) {
+  constexpr int kPerLoad = 32 * 8;
+  constexpr int kLoads = !kHasWideLoads ? 1 : kK < 16 * kPerLoad ? (kK - 1) / kPerLoad + 1 : 16;
+  constexpr int kPieces = (kK - 1) / (kLoads * kPerLoad) + 1;
+  if (X_SCALES == whole) tile = {0, 0, arguments.m};
   if (threadIdx.x < ROWS) row_maxima[threadIdx.x] = 0;
   __syncthreads();
-  const int end = X_SCALES == whole ? arguments.m : tile.row + tile.rows;
-  for (int row = X_SCALES == whole ? 0 : tile.row; row < end; row += ROWS) {
-    unsigned largest[kRowSets] = {};
-#pragma unroll 2
-    for (int k = threadIdx.x / 32 * kChunk; k < kK; k += WARPS * kChunk) {
+  for (int piece = threadIdx.x / 32; piece < tile.rows * kPieces; piece += WARPS) {
+    const long long row = piece / kPieces;
+    Words<4> loads[kLoads];
 #pragma unroll
-      for (int set = 0; set < kRowSets; ++set) {
-        RowOfX x;
-        x.Read(arguments, {0, row, end - row}, set, k);
-        largest[set] = max(largest[set], x.Largest());
-      }
+    for (int i = 0; i < kLoads; ++i) {
+      const int k = (piece % kPieces * kLoads + i) * kPerLoad + Lane() * 8;
+      loads[i] = Load<4, X_TYPE, kK>(arguments.x, (tile.row + row) * kK + k, kK - k);
     }
-#pragma unroll
-    for (int set = 0; set < kRowSets; ++set) {
-      const int own = X_SCALES == by_row ? set * 8 + Lane() / 4 : 0;
-      if (Lane() % 4 == 0) atomicMax(&row_maxima[own], largest[set]);
-    }
+    const unsigned largest = __reduce_max_sync(~0u, Largest(loads));
+    if (Lane() == 0) atomicMax(&row_maxima[X_SCALES == by_row ? row : 0], largest);
   }
   __syncthreads();
 }
@@ -332,7 +327,7 @@ __device__ void MultiplyChunks(const Arguments& arguments, Tile tile, int first_
                                Sums& sums) {
   float row_scales[kRowSets];
   if constexpr (X_SCALES == whole || X_SCALES == by_row) {
-    MeasureRows(arguments, tile, first_column);
+    MeasureRows(arguments, tile);
 #pragma unroll
     for (int set = 0; set < kRowSets; ++set) row_scales[set] = ScaleOfRow(set * 8 + Lane() / 4);
   }
@@ -352,7 +347,7 @@ __device__ void MultiplyChunks(const Arguments& arguments, Tile tile, int first_
     float x_scales[kRowSets][2];
 #pragma unroll
     for (int set = 0; set < kRowSets; ++set) {
-      if constexpr (X_SCALES == by_block) row_scales[set] = ScaleFor(x[set].Largest());
+      if constexpr (X_SCALES == by_block) row_scales[set] = ScaleFor(x[set].LargestInChunk());
       if constexpr (X_SCALES != unscaled) x[set].Quantize(row_scales[set]);
 #pragma unroll
       for (int row = 0; row < 2; ++row) {

@@ -14,7 +14,7 @@
 //   EIGHT_BIT, INTEGERS        The operands are FP8 or int8; they are int8.
 //   RAGGED_K                   Which of the two products above.
 //   B_HAS_K_FIRST              b is [K, N] and not [N, K]. 8-bit types do not allow it.
-//   CLUSTER_SIZE               With 2, a pair of blocks shares the loads of `a`.
+//   CLUSTER_SIZE               With 2, a pair of blocks shares the loads of one operand.
 //   PROMOTE                    Sums each 128 of K on its own, and adds those sums in float32.
 //   BLOCK_SCALES               Scales each of those sums first.
 //   SCALES, BIAS, ACTIVATION   The epilogue is ACTIVATION(sum * row_scale * column_scale + bias).
@@ -23,6 +23,7 @@
 
 #include "kernels/activations.cuh"
 #include "kernels/grouped.h"
+#include "kernels/grouped_stores.cuh"
 #include "kernels/grouped_tiles.cuh"
 #include "kernels/hopper.cuh"
 #include "kernels/numbers.cuh"
@@ -46,19 +47,7 @@ using namespace numbers;
 
 constexpr int kStageK = EIGHT_BIT ? 128 : 64;  // The elements of K in a stage.
 constexpr int kMultipliesPerStage = 4;
-// With a gate, the left half of a tile's 256 sums is the gate's, and the result is half as wide.
-constexpr int kTileColumns = GATED ? 128 : 256;
 using Tiles = TileWalk<RAGGED_K, kTileColumns, CLUSTER_SIZE>;
-
-// A thread's share of its warpgroup's 64 x 256 sums. It has two rows, 8 apart, and in each of them
-// two adjacent columns out of every 8.
-constexpr int kSums = 128;
-using Sums = float[kSums];
-
-__device__ int Lane() { return threadIdx.x % 32; }
-// The row of a sum within its warp's 16 rows, and its column within the tile.
-__device__ int RowOf(int sum) { return Lane() / 4 + sum / 2 % 2 * 8; }
-__device__ int ColumnOf(int sum) { return sum / 4 * 8 + Lane() % 4 * 2 + sum % 2; }
 
 // A position in the ring of stages. The loader and each multiplying warp advance their own.
 struct Stage {
@@ -95,7 +84,9 @@ __device__ Box RowsOfGroup(const TensorMap& map, const Tile& tile, int column, i
 __device__ Box BoxOfA(const Arguments& arguments, const Tile& tile, int k, int box) {
   const int row = tile.row + box * kLoadRows;
   if constexpr (RAGGED_K) return RowsOfGroup(arguments.a, tile, row, k);
-  return {&arguments.a, k, row, 0};  // Rows past the group's end are multiplied, but not stored.
+  // Rows past the group's end are multiplied, but not stored. If a box has no others, we ask for a
+  // matrix that does not exist. TMA then gives zeros, which take less power to multiply.
+  return {&arguments.a, k, row, row >= tile.row_end};
 }
 
 // One of the four boxes of `b`, each for 64 columns of the tile.
@@ -106,6 +97,15 @@ __device__ Box BoxOfB(const Arguments& arguments, const Tile& tile, int k, int b
   return B_HAS_K_FIRST ? Box{map, column, k, tile.group} : Box{map, k, column, tile.group};
 }
 
+// Of the boxes that a cluster shares, each of its blocks loads every other one, for both.
+__device__ void LoadBox(Address to, Box box, Barrier filled, bool is_shared, int index) {
+  if (CLUSTER_SIZE == 1 || !is_shared) {
+    Load(to, box, filled);
+  } else if (index % 2 == Tiles::Rank()) {
+    LoadToBothBlocks(to, box, filled);
+  }
+}
+
 __device__ void LoadTiles(const Arguments& arguments, Stage stage) {
   Tiles tiles(arguments);
   for (Tile tile; tiles.Next(tile);) {
@@ -113,16 +113,14 @@ __device__ void LoadTiles(const Arguments& arguments, Stage stage) {
       stage.WaitUntilReleased();
       const Barrier filled = stage.Filled();
       filled.ArriveAndExpect(kStageBytes);
-      if constexpr (CLUSTER_SIZE == 2) {
-        const int box = Tiles::Rank();
-        LoadToBothBlocks(stage.A(box), BoxOfA(arguments, tile, k, box), filled);
-      } else {
 #pragma unroll
-        for (int box = 0; box < 2; ++box)
-          Load(stage.A(box), BoxOfA(arguments, tile, k, box), filled);
+      for (int box = 0; box < 2; ++box) {
+        LoadBox(stage.A(box), BoxOfA(arguments, tile, k, box), filled, !tile.shares_b, box);
       }
 #pragma unroll
-      for (int box = 0; box < 4; ++box) Load(stage.B(box), BoxOfB(arguments, tile, k, box), filled);
+      for (int box = 0; box < 4; ++box) {
+        LoadBox(stage.B(box), BoxOfB(arguments, tile, k, box), filled, tile.shares_b, box);
+      }
     }
   }
 }
@@ -156,11 +154,12 @@ __device__ void LoadBlockScales(const Arguments& arguments, Stage stage) {
 // An operand of the stage's i-th multiply. K runs either down its boxes or along their rows.
 __device__ Descriptor Operand(Address boxes, bool has_k_first, int i) {
   const int bytes_per_multiply = (has_k_first ? kLoadBytes : kBoxRowBytes) / kMultipliesPerStage;
-  return Describe(boxes, kLoadBytes) + i * bytes_per_multiply / 16;
+  return Describe(boxes, kLoadBytes, i * bytes_per_multiply);
 }
 
 // Sums over the tile's K in the tensor cores, while keeping one stage's multiplies in flight.
-__device__ void Multiply(const Tile& tile, int warpgroup, Stage& stage, Sums& sums) {
+__device__ void Multiply(const Tile& tile, int warpgroup, Stage& stage, Writer& writer,
+                         Sums& sums) {
 #if INTEGERS
 #define SUM_CONSTRAINT "+r"
   int totals[kSums] = {};
@@ -181,6 +180,7 @@ __device__ void Multiply(const Tile& tile, int warpgroup, Stage& stage, Sums& su
     EndMultiplies();
     WaitForMultiplies<1>();
     if (k > tile.k_begin) previous.Release();
+    writer.Continue();
     previous = stage;
   }
   WaitForMultiplies<0>();
@@ -193,7 +193,8 @@ __device__ void Multiply(const Tile& tile, int warpgroup, Stage& stage, Sums& su
 // The same for FP8 with more precision. The tensor cores keep only about 14 bits of an FP8 sum, so
 // each stage is summed on its own and added in float32. The registers have room for half of a
 // stage's sums. While one warpgroup adds those, the other keeps the tensor cores busy.
-__device__ void MultiplyAndPromote(const Tile& tile, int warp, Stage& stage, Sums& sums) {
+__device__ void MultiplyAndPromote(const Tile& tile, int warp, Stage& stage, Writer& writer,
+                                   Sums& sums) {
   for (int k = tile.k_begin; k < tile.k_end; k += kStageK, ++stage.count) {
     stage.WaitUntilFilled();
 #pragma unroll
@@ -207,6 +208,7 @@ __device__ void MultiplyAndPromote(const Tile& tile, int warp, Stage& stage, Sum
                             Operand(stage.B(2 * half), B_HAS_K_FIRST, i), i > 0);
       }
       EndMultiplies();
+      if (half == 0) writer.Continue();
       if constexpr (BLOCK_SCALES) {
         const float of_b = ReadWord(stage.Scale(kTileRows + half));
 #pragma unroll
@@ -242,52 +244,6 @@ __device__ void Round(float& low, float& high) {
   if constexpr (OUT_TYPE != f32) {
     const float2 rounded = Unpack<OUT_TYPE>(Pack<OUT_TYPE>(low, high));
     low = rounded.x, high = rounded.y;
-  }
-}
-
-constexpr int kOutBytes = OUT_TYPE == f32 ? 4 : 2, kBoxColumns = kBoxRowBytes / kOutBytes;
-
-// Copies a box's first rows to the result, 16 bytes at a time, where TMA would copy too many.
-__device__ void StoreFirstRows(char* result, int n, int row, int rows, int column, Address box) {
-  const int byte = Lane() % 8 * 16;
-  if (column + byte / kOutBytes >= n) return;
-  for (int i = Lane() / 8; i < rows; i += 4) {
-    char* to = result + ((long long)(row + i) * n + column) * kOutBytes + byte;
-    *reinterpret_cast<uint4*>(to) =
-        *static_cast<uint4*>(__cvta_shared_to_generic(Swizzled(box, i, byte)));
-  }
-}
-
-// Stores a warp's 16 rows of the tile, through two boxes of shared memory in turn.
-__device__ void StoreRows(const Result& result, int n, const Tile& tile, int warp_row,
-                          Address boxes, const Sums& sums) {
-  const int rows = tile.row_end - warp_row;
-#pragma unroll
-  for (int part = 0; part < kTileColumns / kBoxColumns; ++part) {
-    const Address box = boxes + part % 2 * kStoreBytes;
-    if (Lane() == 0) WaitForStoresToRead<1>();
-    __syncwarp();
-#pragma unroll
-    for (int i = 0; i < kBoxColumns / 2; i += 2) {
-      const Address to = Swizzled(box, RowOf(i), ColumnOf(i) * kOutBytes);
-      const float low = sums[part * kBoxColumns / 2 + i],
-                  high = sums[part * kBoxColumns / 2 + i + 1];
-      if constexpr (OUT_TYPE == f32) {
-        asm volatile("st.shared.v2.f32 [%0], {%1, %2};" ::"r"(to), "f"(low), "f"(high) : "memory");
-      } else {
-        asm volatile("st.shared.b32 [%0], %1;" ::"r"(to), "r"(Pack<OUT_TYPE>(low, high))
-                     : "memory");
-      }
-    }
-    PublishToTma();
-    __syncwarp();
-    const int column = tile.column + part * kBoxColumns;
-    if (RAGGED_K || rows >= kStoreRows) {
-      if (Lane() == 0) Store({&result.map, column, warp_row, RAGGED_K ? tile.group : 0}, box);
-    } else {
-      StoreFirstRows(result.data, n, warp_row, rows, column, box);
-    }
-    if (Lane() == 0) EndStores();
   }
 }
 
@@ -359,35 +315,33 @@ class Epilogue {
 
 __device__ void MultiplyTiles(const Arguments& arguments, int warp, Stage stage) {
   const int warpgroup = warp / 4;
-  const Address boxes = stage.memory + kStoreOffset + warp * 2 * kStoreBytes;
+  Writer writer(arguments, stage.memory, warp);
   Tiles tiles(arguments);
   for (Tile tile; tiles.Next(tile);) {
     const int warp_row = tile.row + warp * kStoreRows;
-    const auto store = [&](const Result& result, const Sums& values) {
-      StoreRows(result, arguments.n, tile, warp_row, boxes, values);
-    };
     if (PROMOTE && tile.row + warpgroup * kLoadRows >= tile.row_end) {
       SkipStages(tile, stage);
       continue;
     }
     if (tile.k_begin == tile.k_end) {
       const Sums zeros = {};
-      if constexpr (PREACTIVATION) store(arguments.preactivation, zeros);
-      store(arguments.out, zeros);
+      if constexpr (PREACTIVATION) writer.Write(arguments.preactivation, tile, zeros);
+      writer.Write(arguments.out, tile, zeros);
       continue;
     }
     const Epilogue epilogue(arguments, tile, warp_row);
     Sums sums = {};
     if constexpr (PROMOTE) {
-      MultiplyAndPromote(tile, warp, stage, sums);
+      MultiplyAndPromote(tile, warp, stage, writer, sums);
     } else {
-      Multiply(tile, warpgroup, stage, sums);
+      Multiply(tile, warpgroup, stage, writer, sums);
     }
     epilogue.ScaleAndAddBias(sums);
-    if constexpr (PREACTIVATION) store(arguments.preactivation, sums);
+    if constexpr (PREACTIVATION) writer.Write(arguments.preactivation, tile, sums);
     epilogue.Activate(sums);
-    store(arguments.out, sums);
+    writer.Begin(tile, sums);
   }
+  writer.Finish();
   if (Lane() == 0) WaitForStores();
 }
 

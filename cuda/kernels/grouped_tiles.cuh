@@ -13,6 +13,7 @@ struct Tile {
   int row, row_end;  // The tile starts at `row`. Rows from `row_end` on are not its group's.
   int column;
   int k_begin, k_end;  // If these are equal, the tile is all zeros.
+  bool shares_b;       // The cluster's other block has the same columns, and not the same rows.
 };
 
 // Walks through the groups, and deals their tiles to the clusters in turn. Every thread that needs
@@ -22,7 +23,8 @@ struct Tile {
 // the first group and after the last are two more groups, which sum over nothing. With a ragged K,
 // every group has a whole matrix of the result, and sums over its own rows of the operands.
 //
-// The blocks of a cluster take neighbouring tiles of the same rows.
+// The two blocks of a cluster take tiles above each other and share `b`, the larger operand. In a
+// group's odd last row of tiles, they take tiles side by side and share `a`.
 template <bool kRaggedK, int kTileColumns, int kClusterSize>
 class TileWalk {
  public:
@@ -41,8 +43,12 @@ class TileWalk {
         // Going down a band before moving right lets concurrent tiles share operands in L2.
         const int band = index_ / (kBandHeight * width_), within = index_ % (kBandHeight * width_);
         const int band_height = min(kBandHeight, height - band * kBandHeight);
-        tile.row += (band * kBandHeight + within % band_height) * kTileRows;
-        tile.column = (within / band_height * kClusterSize + Rank()) * kTileColumns;
+        const int down = within % band_height;
+        tile.shares_b = kClusterSize == 2 && (down | 1) < band_height;
+        const int row = tile.shares_b ? down / 2 * 2 + Rank() : down;
+        const int column = tile.shares_b ? down % 2 : Rank();
+        tile.row += (band * kBandHeight + row) * kTileRows;
+        tile.column = (within / band_height * kClusterSize + column) * kTileColumns;
         index_ += gridDim.x / kClusterSize;
         return true;
       }

@@ -69,7 +69,7 @@ __device__ void RaiseRegisterLimit() {
   asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kCount));
 }
 
-// ---- Single words of shared memory.
+// ---- Words of shared memory.
 
 // Copies in the background. Unlike TMA, it needs no alignment beyond the word's own.
 __device__ inline void CopyWord(Address to, const float* from) {
@@ -80,6 +80,18 @@ __device__ inline float ReadWord(Address from) {
   float value;
   asm volatile("ld.shared.f32 %0, [%1];" : "=f"(value) : "r"(from) : "memory");
   return value;
+}
+
+__device__ inline void WriteWords(Address to, unsigned first, unsigned second) {
+  asm volatile("st.shared.v2.b32 [%0], {%1, %2};" ::"r"(to), "r"(first), "r"(second) : "memory");
+}
+
+// A warp writes four 8 x 8 matrices of a 16-bit type. Each thread has a word of every matrix, as
+// wgmma leaves its sums, and gives the address of one of the 32 rows.
+__device__ inline void WriteMatrices(Address row, const unsigned* words) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(row),
+               "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3])
+               : "memory");
 }
 
 // ---- TMA, which copies a box of a tensor between global and shared memory for a single thread.
@@ -140,12 +152,12 @@ __device__ inline Address Swizzled(Address box, int row, int byte) {
 
 // ---- wgmma, with which a warpgroup multiplies 64 rows by 32 bytes of K from shared memory.
 
-// Describes an operand that is made of swizzled boxes, each `box_bytes` after the one before.
-// Adding 1 to the result moves its start by 16 bytes.
-__device__ inline Descriptor Describe(Address start, int box_bytes) {
+// Describes an operand that is made of swizzled boxes, each `box_bytes` after the one before, and
+// starts `offset` bytes into the first.
+__device__ inline Descriptor Describe(Address boxes, int box_bytes, int offset) {
   constexpr Descriptor kEightRows = 1024 / 16, kSwizzle128 = 1;
-  return (start & 0x3ffff) / 16 | Descriptor(box_bytes / 16) << 16 | kEightRows << 32 |
-         kSwizzle128 << 62;
+  const unsigned place = (boxes & 0x3ffff) / 16 + offset / 16 + (box_bytes / 16 << 16);
+  return place | kEightRows << 32 | kSwizzle128 << 62;
 }
 
 // Multiplies are issued in batches, between these two calls, and run in the background.

@@ -26,11 +26,11 @@ constexpr int kStages = (kWideSharedBytes - 1024) / kStageBytes;
 // A multiply covers 16 elements of K. We decode and issue them in batches.
 constexpr int kBatchSize = 2, kBatches = kChunk / 16 / kBatchSize;
 
-// A thread decodes and sums two of the tile's columns. They are adjacent if that saves a load.
-constexpr int kColumnGap = LAYOUT == k_last ? 8 : 1;
-__device__ int OwnColumn(int which) {
-  return threadIdx.x / 32 * 16 + Lane() / 4 * (kColumnGap == 1 ? 2 : 1) + which * kColumnGap;
-}
+// A thread decodes and sums two adjacent columns of the tile. Where those are rows of a box, half
+// of the threads take them in reverse order, which avoids bank conflicts.
+__device__ int FirstColumn() { return threadIdx.x / 4 * 2; }
+__device__ bool IsReversed() { return LAYOUT == k_last && Lane() >= 16; }
+__device__ int OwnColumn(int which) { return FirstColumn() + (which ^ IsReversed()); }
 
 // Out of every 8 rows, a thread has two adjacent ones: first in one column, and then in the other.
 using Sums = float[ROWS / 2];
@@ -60,14 +60,14 @@ struct Stage {
 
   // The couples of both the thread's columns that start at an even `k` of the chunk.
   __device__ uint2 Couples(int k) const {
-    const int box = OwnColumn(0) / kCodeBoxColumns, column = OwnColumn(0) % kCodeBoxColumns;
+    const int box = FirstColumn() / kCodeBoxColumns, column = FirstColumn() % kCodeBoxColumns;
     if constexpr (LAYOUT == words) {
       const uint2 both = Read<uint2>(box, k / kCodesPerWord, column * 4);
       const int index = k % kCodesPerWord / 2;
       return {CoupleOfWord(both.x, index), CoupleOfWord(both.y, index)};
     } else if constexpr (LAYOUT == k_last) {
-      return {CoupleOfBytes(Read<unsigned short>(0, column, k), 0, 0, 1),
-              CoupleOfBytes(Read<unsigned short>(0, column + kColumnGap, k), 0, 0, 1)};
+      return {CoupleOfBytes(Read<unsigned short>(0, OwnColumn(0), k), 0, 0, 1),
+              CoupleOfBytes(Read<unsigned short>(0, OwnColumn(1), k), 0, 0, 1)};
     } else {
       const unsigned first = Read<unsigned short>(box, k, column);
       const unsigned second = Read<unsigned short>(box, k + 1, column);
@@ -104,29 +104,60 @@ __device__ void LoadStage(const TensorMap& x, const TensorMap& codes, const Work
   __syncwarp();
 }
 
+// The bits of the scales, or of the zero points, of a thread's two columns. One load gets both if
+// they are the same element, or fit in a word.
+template <Type kType>
+class OfTwoColumns {
+ public:
+  __device__ void Read(const char* array, long long first, long long second) {
+    if constexpr (kShareWord) {
+      words_[0] = LoadElement<Bits(kType) == 8 ? f16 : f32>(array + first * (Bits(kType) / 8), 0);
+    } else {
+      words_[0] = LoadElement<kType>(array, first);
+      words_[1] = SCALE_N % 2 == 0 ? words_[0] : LoadElement<kType>(array, second);
+    }
+  }
+
+  __device__ unsigned operator[](int which) const {
+    if constexpr (kShareWord) return words_[0] >> which * Bits(kType) & (1 << Bits(kType)) - 1;
+    return words_[which];
+  }
+
+ private:
+  static constexpr bool kShareWord =
+      SCALE_N == 1 && LAYOUT != k_last && kType != absent && Bits(kType) <= 16;
+  unsigned words_[2];
+};
+
 // The scales and zero points of a thread's two columns in a chunk.
 class Scales {
  public:
   __device__ Scales(const Arguments& arguments, const Work& work, int chunk) {
+    const auto index = [&](int i, int which) {
+      // TMA needs an even N where two columns may share a word, so such a word stays aligned.
+      const int column = min(work.column + OwnColumn(which), kN - 1 - (LAYOUT != k_last && !which));
+      const int k = work.first_k + chunk * kChunk;
+      if (kK % kChunk != 0) return ScaleIndex(arguments, work.group, k + i * kLength, column);
+      return ScaleIndex(arguments, work.group, k, column) + i * kScaleStride;
+    };
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
-      const int k = work.first_k + chunk * kChunk + i / 2 * kLength;
-      const long long index = ScaleIndex(arguments, work.group, k, work.column + OwnColumn(i % 2));
-      scales_[i] = LoadElement<SCALE_TYPE>(arguments.scale, index);
-      zeros_[i] = LoadElement<ZERO_TYPE>(arguments.zero, index);
+      scales_[i].Read(arguments.scale, index(i, 0), index(i, 1));
+      zeros_[i].Read(arguments.zero, index(i, 0), index(i, 1));
     }
   }
 
   __device__ unsigned Decode(unsigned couple, int k, int which) const {
-    const int i = k / kLength * 2 + which;
-    const Decoder<X_TYPE> decoder(scales_[i], zeros_[i]);
+    const Decoder<X_TYPE> decoder(scales_[k / kLength][which], zeros_[k / kLength][which]);
     return SCALE_K == 0 ? decoder.Unscaled(couple) : decoder.Scaled(couple);
   }
 
  private:
   static constexpr int kLength = SCALE_K == 0 || SCALE_K > kChunk ? kChunk : SCALE_K;
-  static constexpr int kCount = 2 * kChunk / kLength;
-  unsigned scales_[kCount], zeros_[kCount];
+  static constexpr int kCount = kChunk / kLength;
+  static constexpr long long kScaleStride = LAYOUT == k_last ? 1 : kScalesAlongN;
+  OfTwoColumns<SCALE_TYPE> scales_[kCount];
+  OfTwoColumns<ZERO_TYPE> zeros_[kCount];
 };
 
 // Decodes a batch, and starts multiplying it.
@@ -144,7 +175,7 @@ __device__ void StartBatch(Stage stage, const Scales& scales, int batch, Sums& s
 #pragma unroll
   for (int i = 0; i < kBatchSize; ++i) {
     const int k = first_k + i * 16;
-    const Descriptor x = Describe(stage.X(0), kXBoxBytes) + (k / 64 * kXBoxBytes + k % 64 * 2) / 16;
+    const Descriptor x = Describe(stage.X(0), kXBoxBytes, k / 64 * kXBoxBytes + k % 64 * 2);
 #if ROWS == 64
     HOPPER_MULTIPLY_REGISTERS_64(HOPPER_QUOTE(X_TYPE), sums, weights[i], x,
                                  stage.count > 0 || k > 0);
@@ -157,25 +188,27 @@ __device__ void StartBatch(Stage stage, const Scales& scales, int batch, Sums& s
 }
 
 __device__ void StoreSums(const Arguments& arguments, const Work& work, const Sums& sums) {
-  const int column = work.column + OwnColumn(0);
-  const Epilogue first(arguments, work.group, column),
-      second(arguments, work.group, column + kColumnGap);
-  const long long first_row = (long long)blockIdx.y * arguments.m + work.row;
+  const int column = work.column + FirstColumn();
+  if (column >= kN) return;
+  const Epilogue left(arguments, work.group, column), right(arguments, work.group, column + 1);
+  const int first_row = Lane() % 4 * 2;
+  const long long first =
+      ((long long)blockIdx.y * arguments.m + work.row + first_row) * kN + column;
+  char* const out = arguments.out + first * (Bits(OUT_TYPE) / 8);
 #pragma unroll
   for (int i = 0; i < ROWS / 4; ++i) {
-    const int row = i / 2 * 8 + Lane() % 4 * 2 + i % 2;
-    if (row >= work.rows || column >= kN) continue;
+    const long long row = i / 2 * 8 + i % 2, index = row * kN;
     const float* own = sums + i / 2 * 4 + i % 2;
-    const float2 values = {first(own[0]), second(own[2])};
-    const long long index = (first_row + row) * kN + column;
-    if constexpr (kColumnGap > 1) {
-      StoreElement<OUT_TYPE>(arguments.out, index, values.x);
-      if (column + kColumnGap < kN)
-        StoreElement<OUT_TYPE>(arguments.out, index + kColumnGap, values.y);
+    const float2 values = {left(IsReversed() ? own[2] : own[0]),
+                           right(IsReversed() ? own[0] : own[2])};
+    if (first_row + int(row) >= work.rows) continue;
+    if constexpr (kN % 2 != 0) {
+      StoreElement<OUT_TYPE>(out, index, values.x);
+      if (column + 1 < kN) StoreElement<OUT_TYPE>(out, index + 1, values.y);
     } else if constexpr (OUT_TYPE == f32) {
-      reinterpret_cast<float2*>(arguments.out)[index / 2] = values;
+      reinterpret_cast<float2*>(out)[index / 2] = values;
     } else {
-      reinterpret_cast<unsigned*>(arguments.out)[index / 2] = Pack<OUT_TYPE>(values.x, values.y);
+      reinterpret_cast<unsigned*>(out)[index / 2] = Pack<OUT_TYPE>(values.x, values.y);
     }
   }
 }

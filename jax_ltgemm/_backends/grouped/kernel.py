@@ -25,8 +25,8 @@ from jax_ltgemm._core.problem import (
 _MAX_LENGTH = 2**30
 _ROW_BYTES = 16  # TMA needs every row to be a multiple of this long.
 _TILE_COLUMNS = 256
-# A pair of blocks shares its loads of `a`. With an odd number of tiles side by side one block
-# idles, which costs more than the sharing saves unless there are at least this many.
+# A pair of blocks shares its loads, and covers columns two tiles at a time. With an odd number of
+# tiles side by side some blocks idle, which costs more than the sharing saves below this many.
 _MANY_TILES = 15
 
 
