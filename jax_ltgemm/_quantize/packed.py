@@ -111,6 +111,11 @@ class Packed(NamedTuple):
         return _dequantize(check_packed("this Packed", self), np.dtype(dtype))
 
 
+def _flatten(weight: Packed) -> tuple[Any, Any]:
+    fields = tuple(weight)
+    return fields[: len(_LEAVES)], fields[len(_LEAVES) :]
+
+
 def _unflatten(static: Any, leaves: Any) -> Packed:
     return Packed(*leaves, *static)
 
@@ -119,8 +124,9 @@ array_like.refuse_arithmetic(Packed)
 Packed.__module__ = "jax_ltgemm"  # Pickles then name the public path.
 jax.tree_util.register_pytree_with_keys(
     Packed,
-    lambda w: ([(GetAttrKey(x), getattr(w, x)) for x in _LEAVES], tuple(w)[len(_LEAVES) :]),
+    lambda w: ([(GetAttrKey(x), getattr(w, x)) for x in _LEAVES], _flatten(w)[1]),
     _unflatten,
+    _flatten,  # Every call of a jitted model runs this for every weight.
 )
 jax.export.register_pytree_node_serialization(
     Packed,

@@ -81,6 +81,7 @@ jax.tree_util.register_pytree_with_keys(
     Quantized,
     lambda q: ([(GetAttrKey("data"), q.data), (GetAttrKey("scale"), q.scale)], q.transposed),
     lambda transposed, leaves: Quantized(*leaves, transposed=transposed),  # type: ignore[misc]
+    lambda q: ((q.data, q.scale), q.transposed),
 )
 jax.export.register_pytree_node_serialization(
     Quantized,
