@@ -11,7 +11,18 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
 import jax
 
-from benchmarks import conversion, experts, longevity, lowering, races, report, serving, steps, timing, training
+from benchmarks import (
+    conversion,
+    experts,
+    longevity,
+    lowering,
+    races,
+    report,
+    serving,
+    steps,
+    timing,
+    training,
+)
 from jax_ltgemm._backends.devices import current_device
 
 TABLES = {

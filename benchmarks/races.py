@@ -53,7 +53,7 @@ class Race:
         return self.options.get("transpose_b", False)
 
     def ours(self, **inputs: jax.Array) -> jax.Array:
-        return lt.gemm(**inputs, **self.options, implementation="cublaslt")
+        return lt.gemm(**inputs, **self.options, implementation="cuda")
 
 
 def _dot_t(a: jax.Array, b: jax.Array, dtype: Any, precision: Any = None) -> jax.Array:
