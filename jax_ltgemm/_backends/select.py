@@ -16,10 +16,14 @@ from jax_ltgemm._backends.record import Report, describe_fallback
 from jax_ltgemm._backends.weight_only import widening
 from jax_ltgemm._backends.weight_only.kernel import WEIGHT_ONLY_BACKEND
 from jax_ltgemm._core import reference
+from jax_ltgemm._core.axes import flat_size
+from jax_ltgemm._core.dtypes import SIXTEEN_BIT
 from jax_ltgemm._core.problem import Operands, Problem, contracted, sizes_of
 
 # In order of preference.
 BACKENDS: tuple[Backend[Any], ...] = (WEIGHT_ONLY_BACKEND, GROUPED_BACKEND, CUBLASLT)
+# XLA has no matrix kernel for a single row, so that is faster in cuBLASLt.
+_DECODING_ROWS, _DECODING_WEIGHT = range(2, 17), 2**22
 
 
 def choose(problem: Problem, operands: Operands, device: Device) -> tuple[Backend[Any], Any]:
@@ -48,6 +52,8 @@ def why_only_xla(problem: Problem, operands: Operands) -> str | None:
         return "the product is empty"
     if not problem.insists_on_a_kernel and not contracted(operands, problem.out_axes):
         return "it is an outer product, which XLA can fuse into its neighbours"
+    if not problem.insists_on_a_kernel and _is_plain_decoding(problem, operands):
+        return "it has few rows and nothing to fuse, and a model of such products is faster in XLA"
     reasons = [backend.declines(problem, operands) for backend in _allowed(problem, operands)]
     return "; ".join(filter(None, reasons)) if all(reasons) else None
 
@@ -113,6 +119,22 @@ def _allowed(problem: Problem, operands: Operands) -> list[Backend[Any]]:
     wanted = "cublaslt" if picks_algorithm else problem.implementation
     backends = (each for each in BACKENDS if wanted in (None, *each.implementations))
     return [each for each in backends if each.applies(problem, operands)]
+
+
+def _is_plain_decoding(problem: Problem, operands: Operands) -> bool:
+    """Alone, such a product ties with XLA's. In a model, XLA merges it with its neighbours."""
+    a, b, sizes = operands["a"], operands["b"], sizes_of(operands)
+    rows = flat_size("".join(label for label in a.labels if label not in b.labels), sizes)
+    has_factors = problem.alpha != 1 or problem.out_scale != 1
+    return (
+        operands.keys() == {"a", "b"}
+        and not (has_factors or problem.activation or problem.tuning or "amax" in problem.results)
+        and problem.arithmetic.compute == "32F"
+        and a.dtype == b.dtype == problem.out_dtype in SIXTEEN_BIT
+        and isinstance(rows * b.array.size, int)
+        and rows in _DECODING_ROWS
+        and b.array.size >= _DECODING_WEIGHT
+    )
 
 
 def _is_empty(operands: Operands) -> bool:

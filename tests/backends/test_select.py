@@ -111,3 +111,23 @@ def test_cuda_raises_and_says_why():
     with pytest.raises(TypeError, match=r'"cuda" cannot be met: .* int32 x int32'):
         vector = jnp.ones(4, I32)
         lt.dot_general(vector, vector, (((0,), (0,)), ((), ())), implementation="cuda")
+
+
+@pytest.mark.parametrize(
+    ("rows", "n", "options", "expected"),
+    [
+        ((2,), 1024, {}, "xla"),
+        ((4, 4), 1024, {}, "xla"),
+        ((1,), 1024, {}, "cublaslt"),
+        ((4, 5), 1024, {}, "cublaslt"),
+        ((16,), 1016, {}, "cublaslt"),
+        ((16,), 1024, {"activation": "relu"}, "cublaslt"),
+        ((16,), 1024, {"implementation": "cuda"}, "cublaslt"),
+        ((16,), 1024, {"tuning": lt.Tuning()}, "cublaslt"),
+    ],
+)
+def test_a_few_rows_with_nothing_to_fuse_are_left_to_xla(rows, n, options, expected):
+    linear = functools.partial(lt.linear, **options)
+    (record,) = lt.explain(linear, spec((*rows, 4096), BF16), spec((4096, n), BF16))
+    assert record.implementation == expected
+    assert ("few rows" in record.reason) == (expected == "xla")
