@@ -12,10 +12,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jax_ltgemm._api.formats import parse_format
 from jax_ltgemm._api.options import check_options
 from jax_ltgemm._core.activations import ActivationLike, parse_activation
 from jax_ltgemm._core.checks import check_flags
-from jax_ltgemm._flax import coverage, formats, layers, linen_weights
+from jax_ltgemm._flax import coverage, layers, linen_weights
 from jax_ltgemm._fp8.recipe import Recipe, RecipeLike, parse_recipe
 from jax_ltgemm._quantize.frozen import Frozen
 
@@ -131,7 +132,7 @@ def quantize_weights(
     check_flags(keep_metadata=keep_metadata)
     if axes is not None and not callable(axes):
         raise TypeError(f"axes is {axes!r}. Pass a function of (path, kernel), or None.")
-    format, boxed = formats.parse_format(recipe), params if keep_metadata else None
+    format, boxed = parse_format("recipe", recipe), params if keep_metadata else None
     return linen_weights.quantize_kernels(nn.unbox(params), format, where, axes, boxed)
 
 

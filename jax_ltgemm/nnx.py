@@ -7,10 +7,11 @@ from typing import Any, TypeVar
 
 import jax
 
+from jax_ltgemm._api.formats import parse_format, recipe_of
 from jax_ltgemm._api.options import check_options
 from jax_ltgemm._core.activations import ActivationLike, parse_activation
 from jax_ltgemm._core.checks import check_flags
-from jax_ltgemm._flax import coverage, formats, layers
+from jax_ltgemm._flax import coverage, kernels, layers
 from jax_ltgemm._fp8.recipe import Recipe, RecipeLike, parse_recipe
 from jax_ltgemm._quantize.frozen import Frozen, Weight
 
@@ -96,11 +97,11 @@ def quantize_weights(
     `recipe` may also be `"int4"`, which is `pack`'s default, or `"int8"`, which has a scale for
     each output. The picked layers then run with no recipe, even if they had one.
     """
-    format = formats.parse_format(recipe)
+    format = parse_format("recipe", recipe)
     model, picked = _convert(model, None, where, _LINEAR)
     readers = collections.defaultdict(list)
     for layer in picked:
-        _set_recipe(layer, format if isinstance(format, Recipe) else None)
+        _set_recipe(layer, recipe_of(format))
         readers[id(layer.kernel)].append((layer, layer.kernel))
         layer.kernel = nnx.data(None)
     still_held = {id(node) for _, node in nnx.iter_graph(model, graph=True)}
@@ -109,7 +110,7 @@ def quantize_weights(
         kernel = pairs[0][1]
         ranks, *others = {_ranks(layer) for layer, _ in pairs}
         if key not in still_held and not others:
-            kernel = type(kernel)(formats.quantize_kernel(_read(kernel), *ranks, format))
+            kernel = type(kernel)(kernels.quantize_kernel(_read(kernel), *ranks, format))
         for layer, _ in pairs:
             layer.kernel = kernel
     return model
@@ -147,14 +148,14 @@ def _set_recipe(layer: Any, recipe: Recipe | None) -> None:
 def _missed(model: Any, kinds: tuple[type, ...]) -> tuple[dict[coverage.Path, int], int]:
     """The size of each parameter that no layer of these kinds has, and the size of them all."""
     nodes = list(nnx.iter_graph(model, graph=True))
-    kernels = {id(getattr(node, "kernel", None)) for _, node in nodes if isinstance(node, kinds)}
+    covered = {id(getattr(node, "kernel", None)) for _, node in nodes if isinstance(node, kinds)}
     # Looking rows up is no product.
-    tables = {id(node.embedding) for _, node in nodes if isinstance(node, nnx.Embed)} - kernels
+    tables = {id(node.embedding) for _, node in nodes if isinstance(node, nnx.Embed)} - covered
     missed, total = {}, 0
     for path, node in nodes:
         if isinstance(node, nnx.Param) and id(node) not in tables:
             total += (size := coverage.count_weights(node))
-            if id(node) not in kernels:
+            if id(node) not in covered:
                 missed[path] = size
     return missed, total
 

@@ -33,11 +33,20 @@ class Static:
         return self.tree.unflatten(x[0] if x else next(remaining) for x in self.leaves)
 
 
-def separate(tree: Any) -> tuple[list[Any], Static]:
-    """The arrays and frozen weights in a pytree, and the rest."""
+class Separated(NamedTuple):
+    """The arrays and frozen weights of a pytree, and the rest. It can pass through `jax.jit`."""
+
+    arrays: list[Any]
+    static: Static
+
+    def join(self) -> Any:
+        return self.static.fill(self.arrays)
+
+
+def separate(tree: Any) -> Separated:
     leaves, structure = jax.tree.flatten(tree, _is_frozen)
     rest = tuple(None if isinstance(x, _TRACED) else (x, type(x)) for x in leaves)
-    return [x for x in leaves if isinstance(x, _TRACED)], Static(structure, rest)
+    return Separated([x for x in leaves if isinstance(x, _TRACED)], Static(structure, rest))
 
 
 @dataclasses.dataclass(frozen=True)

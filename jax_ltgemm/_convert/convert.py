@@ -1,6 +1,7 @@
 """`convert`."""
 
 import contextlib
+import dataclasses
 import functools
 import operator
 import warnings
@@ -10,18 +11,26 @@ from typing import Any, ParamSpec, TypeVar
 import jax
 
 from jax_ltgemm._convert import arguments
-from jax_ltgemm._convert.arguments import Signature, Traced
-from jax_ltgemm._convert.layout import Layout, merge
+from jax_ltgemm._convert.arguments import Separated, Signature, Traced
+from jax_ltgemm._convert.layout import Layout
 from jax_ltgemm._convert.plan import Findings, Origin, make_plan
 from jax_ltgemm._convert.policy import Policy, Where, check_where
 from jax_ltgemm._convert.rewrite import Rewriter
 from jax_ltgemm._convert.view import View
-from jax_ltgemm._core.shapes import Shape
 from jax_ltgemm._fp8.recipe import RecipeLike, parse_recipe
 from jax_ltgemm._quantize.frozen import Frozen
 
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
+
+_NOTHING_PICKED = (
+    "jax_ltgemm.convert converted no product. Check that `argnums` names the arguments that hold "
+    "the weights, and check `where`. jax_ltgemm.explain says why each product was left alone."
+)
+_WEIGHTS_IN_FN = (
+    "fn is a model that holds arrays, but jax_ltgemm.convert finds weights only in the arguments. "
+    "Pass the model as one: convert(lambda model, x: model(x))(model, x)."
+)
 
 
 def convert(
@@ -50,21 +59,23 @@ def convert(
             512. With neither a recipe nor `where`, XLA keeps the products that it runs as fast.
 
     Warns:
-        UserWarning: If no product is picked.
+        UserWarning: If no product is picked, or if `fn` is itself a model that holds arrays.
     """
-    if not callable(fn):
-        raise TypeError(f"fn is of type {type(fn).__name__}. Pass a function.")
+    check_function(fn)
     policy, positions = Policy(parse_recipe(recipe), check_where(where)), _check_argnums(argnums)
+    if _is_a_model(fn):
+        warnings.warn(_WEIGHTS_IN_FN, stacklevel=2)
 
-    def run(signature: Signature, held: frozenset[int], arrays: list[Any]) -> tuple[Any, ...]:
+    def run(signature: Signature, held: frozenset[int], arrays: list[Any]) -> _Outcome:
         traced, findings = trace_and_plan(fn, signature, arrays, held, policy)
         results = Rewriter().run_to_arrays(traced.program, findings.plan, *traced.inputs)
-        result, (updates, static) = traced.results.unflatten(results)
-        kept = _unchanged_frozen(traced, findings, signature)[len(result[0]) :]
-        updates = [x if index is None else None for x, index in zip(updates, kept, strict=True)]
-        has_frozen = any(isinstance(x, View) for x in traced.inputs)
-        has_work = has_frozen or any(use.is_picked for use in findings.uses)
-        return result, (updates, static), arguments.separate((kept, has_work))[1]
+        result, updates = traced.results.unflatten(results)
+        first = len(result.arrays)
+        kept = _unchanged_frozen(traced, findings.results, signature, first)
+        changed = [x for index, x in enumerate(updates.arrays) if index not in kept]
+        has_work = any(isinstance(x, View) for x in traced.inputs)
+        has_work = has_work or any(use.is_picked for use in findings.uses)
+        return _Outcome(result, updates._replace(arrays=changed), (*kept.items(),), has_work)
 
     run.__name__ = getattr(fn, "__name__", "converted")
     cached = jax.jit(run, static_argnums=(0, 1), inline=True)
@@ -77,24 +88,40 @@ def convert(
             )
         held = frozenset(position % len(args) for position in positions)
         arrays, signature, nodes = arguments.flatten(args, kwargs)
-        call: Any = functools.partial(cached, signature, held)
-        if not _is_hashable(signature):
-            call = jax.jit(functools.partial(run, signature, held), inline=True)
-        (results, result_tree), (updates, update_tree), notes = call(arrays)
-        kept, has_work = notes.fill([])
-        if not has_work:
+        if _is_hashable(signature):
+            outcome = cached(signature, held, arrays)
+        else:
+            outcome = jax.jit(functools.partial(run, signature, held), inline=True)(arrays)
+        if not outcome.has_work:
             warnings.warn(_NOTHING_PICKED, stacklevel=2)
-        updates = [x if i is None else arrays[i] for x, i in zip(updates, kept, strict=True)]
-        arguments.write_back(nodes, update_tree.fill(updates))
-        return result_tree.fill(results)
+        for place, index in outcome.kept:
+            outcome.updates.arrays.insert(place, arrays[index])
+        arguments.write_back(nodes, outcome.updates.join())
+        return outcome.result.join()
 
     return functools.update_wrapper(converted, fn, updated=())
 
 
-_NOTHING_PICKED = (
-    "jax_ltgemm.convert converted no product. Check that `argnums` names the arguments that hold "
-    "the weights, and check `where`. jax_ltgemm.explain says why each product was left alone."
-)
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class _Outcome:
+    """What a converted call gives.
+
+    Attributes:
+        updates: The NNX variables that were set, without the arrays in `kept`.
+        kept: The updates that `_unchanged_frozen` found.
+        has_work: Whether a product was picked or a weight is frozen.
+    """
+
+    result: Separated
+    updates: Separated
+    kept: tuple[tuple[int, int], ...] = dataclasses.field(metadata={"static": True})
+    has_work: bool = dataclasses.field(metadata={"static": True})
+
+
+def check_function(fn: Any) -> None:
+    if not callable(fn):
+        raise TypeError(f"fn is of type {type(fn).__name__}. Pass a function.")
 
 
 def trace_and_plan(
@@ -131,28 +158,34 @@ def trace_and_plan(
                 return attempt(frozen)
         raise
     if as_is := frozen & findings.passed_to_library:
-        with contextlib.suppress(TypeError, AttributeError):
+        with contextlib.suppress(Exception):  # The first trace will do.
             return attempt(as_is)
     return traced, findings
 
 
-def _unchanged_frozen(traced: Traced, findings: Findings, signature: Signature) -> list[int | None]:
-    """For each result that is a frozen weight as it came, that weight's index among the arrays.
+def _unchanged_frozen(
+    traced: Traced, origins: Sequence[Origin | None], signature: Signature, first: int
+) -> dict[int, int]:
+    """The results from `first` on that are a frozen weight as it came, and that weight's index.
 
     NNX's transformations set every variable again, which must not leave a model dequantised.
     """
+    inputs = zip(traced.sources, traced.program.in_avals, strict=True)
+    given = {signature.names[index]: (index, aval.shape) for index, aval in inputs}
+    unchanged = {}
+    for place, origin in enumerate(origins[first:]):
+        if origin and origin.is_frozen and origin.layout:
+            index, shape = given[origin.name]
+            if origin.layout.is_all_of(shape):
+                unchanged[place] = index
+    return unchanged
 
-    def index_of(origin: Origin | None, shape: Shape) -> int | None:
-        if not (origin and origin.is_frozen and origin.layout):
-            return None
-        index = signature.names.index(origin.name)
-        given = traced.program.in_avals[traced.sources.index(index)].shape
-        is_whole = shape == given and merge(origin.layout.factors) == merge(
-            Layout.whole(given).factors
-        )
-        return index if is_whole else None
 
-    return list(map(index_of, findings.results, (x.shape for x in traced.program.out_avals)))
+def _is_a_model(fn: Any) -> bool:
+    """Whether it is a pytree of arrays, as NNX and Equinox models are, or a method of one."""
+    leaves = jax.tree.leaves(getattr(fn, "__self__", fn))
+    has_matrices = any(isinstance(x, jax.Array) and x.ndim > 1 for x in leaves)
+    return has_matrices and not isinstance(fn, functools.partial)
 
 
 def _check_argnums(argnums: Any) -> tuple[int, ...]:

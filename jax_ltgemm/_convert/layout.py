@@ -74,6 +74,10 @@ class Layout:
             axes.append(factors)
         return axes
 
+    def is_all_of(self, shape: Shape) -> bool:
+        """Whether it is a source of this shape, unchanged."""
+        return self.shape == shape and merge(self.factors) == merge(Layout.whole(shape).factors)
+
     def reshape(self, shape: Sequence[int]) -> "Layout":
         return dataclasses.replace(self, shape=tuple(shape))
 

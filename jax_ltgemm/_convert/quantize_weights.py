@@ -1,7 +1,6 @@
 """`quantize_weights`, which learns from a trace which axes of each weight are contracted."""
 
 import collections
-import functools
 import itertools
 import warnings
 from collections.abc import Callable, Sequence
@@ -11,26 +10,20 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import NamedSharding, PartitionSpec
 
+from jax_ltgemm._api.formats import Format, freeze, parse_format, recipe_of
 from jax_ltgemm._convert import arguments
-from jax_ltgemm._convert.convert import trace_and_plan
+from jax_ltgemm._convert.convert import check_function, trace_and_plan
 from jax_ltgemm._convert.equations import FLOATS
 from jax_ltgemm._convert.layout import Factor, Layout, NoLayout, join, size
 from jax_ltgemm._convert.plan import Use
 from jax_ltgemm._convert.policy import Policy, Where, check_where
 from jax_ltgemm._convert.stored import StoredWeight
-from jax_ltgemm._core.dtypes import I8
+from jax_ltgemm._convert.view import mesh_axes
 from jax_ltgemm._core.shapes import Shape
-from jax_ltgemm._fp8.recipe import Recipe, quantize_weight, require_recipe
+from jax_ltgemm._fp8.recipe import Recipe
 from jax_ltgemm._quantize.frozen import Frozen
-from jax_ltgemm._quantize.pack import pack
-from jax_ltgemm._quantize.quantized import quantize_tiles
-from jax_ltgemm._quantize.reference import Copy
 
 _Params = TypeVar("_Params")
-_INTEGER_FORMATS: dict[str, Callable[[jax.Array], Frozen]] = {
-    "int8": functools.partial(quantize_tiles, copy=Copy(I8, (-1, 1), transposed=True)),
-    "int4": pack,
-}
 
 
 def quantize_weights(
@@ -46,6 +39,8 @@ def quantize_weights(
     pytree that can be saved, and that `fn` sees in its original shape and type under `convert`.
 
     Args:
+        params: A `jax.ShapeDtypeStruct` in place of a weight gives a result whose leaves are such
+            too, to restore a checkpoint into.
         example_args: Only their shapes and types matter, so `jax.ShapeDtypeStruct`s will do.
         format: A recipe, for FP8 with that recipe's scales; `"int8"`, with a scale for each output;
             or `"int4"`, as `pack` makes by default.
@@ -55,8 +50,9 @@ def quantize_weights(
         UserWarning: If no weight is picked, and for each that stays as it is because its products
             contract different axes.
     """
-    recipe, freeze = _check_format(format)
-    policy, uses = Policy(recipe, check_where(where)), collections.defaultdict(list)
+    check_function(fn)
+    format = parse_format("format", format)
+    policy, uses = Policy(recipe_of(format), check_where(where)), collections.defaultdict(list)
     arrays, signature, _ = arguments.flatten((params, *example_args), {})
     by_name = dict(zip(signature.names, arrays, strict=True))
 
@@ -72,25 +68,12 @@ def quantize_weights(
     for its_uses in picked:
         name = its_uses[0].origin.name
         try:
-            stored[id(by_name[name])] = _store(by_name[name], its_uses, freeze)
+            stored[id(by_name[name])] = _store(by_name[name], its_uses, format)
         except NoLayout as reason:
             why = str(reason) or "it is reshaped or chosen in a way that hides its contracted axes"
             warnings.warn(f"quantize_weights leaves {name} as it is: {why}.", stacklevel=2)
     (params, *_), _, _ = signature.rebuild([stored.get(id(x), x) for x in arrays])
     return params
-
-
-def _check_format(format: Any) -> tuple[Recipe | None, Callable[[jax.Array], Frozen]]:
-    if format in tuple(_INTEGER_FORMATS):
-        return None, _INTEGER_FORMATS[format]
-    try:
-        recipe = require_recipe(format)
-    except (TypeError, ValueError) as error:
-        raise type(error)(
-            f'format is {format!r}. Pass "int4", "int8", "fp8_tensor", "fp8_row", "fp8_block" or a '
-            "jax_ltgemm.Recipe."
-        ) from None
-    return recipe, functools.partial(quantize_weight, recipe=recipe)
 
 
 class _Roles(NamedTuple):
@@ -101,41 +84,44 @@ class _Roles(NamedTuple):
     n: list[Factor]
 
 
-def _store(w: Any, uses: Sequence[Use], freeze: Callable[[jax.Array], Frozen]) -> StoredWeight:
-    if w.dtype not in FLOATS:
-        raise NoLayout(f"its type is {w.dtype}")
-    w = jnp.asarray(w)
+def _store(w: Any, uses: Sequence[Use], format: Format) -> StoredWeight:
+    dtype = jax.typeof(w).dtype
+    if dtype not in FLOATS:
+        raise NoLayout(f"its type is {dtype}")
     factors = _cut_at_strides(w.shape, uses)
-    roles = _assign_roles(factors, uses)
-    sharding = jax.typeof(w).sharding if isinstance(w, jax.core.Tracer) else w.sharding
-    spec = sharding.spec if isinstance(sharding, NamedSharding) else ()
+    roles, sharding = _assign_roles(factors, uses), _named_sharding(w)
     # An axis's mesh axes go to its outermost factor, and stay in force if that leads its group.
-    names = {
-        x: spec[x.axis] if isinstance(spec[x.axis], tuple) else (spec[x.axis],)
-        for x in factors
-        if x.axis < len(spec) and spec[x.axis] and x.stride * x.length == w.shape[x.axis]
-    }
+    spec = dict(enumerate(sharding.spec if sharding else ()))
+    outermost = (x for x in factors if x.stride * x.length == w.shape[x.axis])
+    names = {x: mesh_axes(spec[x.axis]) for x in outermost if spec.get(x.axis)}
     groups = [[x] for x in roles.stack]
     groups += [sorted(group, key=lambda x: x not in names) for group in (roles.k, roles.n)]
 
-    def arrange(w: jax.Array) -> jax.Array:
+    def as_matrices(w: jax.Array) -> jax.Array:
         w = w.reshape([x.length for x in factors]).transpose([*map(factors.index, join(groups))])
         return w.reshape([size(group) for group in groups])
 
-    if names:
+    def store(w: jax.Array) -> Frozen:
+        if not (sharding and names):
+            return freeze(as_matrices(jnp.asarray(w)), format)
         specs = (tuple(name for x in group for name in names.get(x, ())) for group in groups)
-        matrices = _sharded(
-            arrange, w, sharding.update(spec=PartitionSpec(*(x or None for x in specs)))
-        )
-    else:
-        matrices = arrange(w)
+        wanted = sharding.update(spec=PartitionSpec(*(x or None for x in specs)))
+        return freeze(_sharded(as_matrices, w, wanted), format)
+
     places = {
         x: Factor(axis, size(group[index + 1 :]), x.length)
         for axis, group in enumerate(groups)
         for index, x in enumerate(group)
     }
     layout = Layout(w.shape, tuple(places[x] for x in factors), (0,) * len(groups))
-    return StoredWeight.of(freeze(matrices), layout, w.dtype)
+    frozen = jax.eval_shape(store, w) if isinstance(w, jax.ShapeDtypeStruct) else store(w)
+    return StoredWeight.of(frozen, layout, dtype)
+
+
+def _named_sharding(w: Any) -> NamedSharding | None:
+    """A traced array shows only the explicit axes of its mesh."""
+    sharding = getattr(jax.typeof(w) if isinstance(w, jax.core.Tracer) else w, "sharding", None)
+    return sharding if isinstance(sharding, NamedSharding) else None
 
 
 def _sharded(function: Callable[..., jax.Array], w: jax.Array, sharding: NamedSharding) -> Any:

@@ -77,7 +77,7 @@ class Rewriter:
             for name in ("in_shardings", "out_shardings")
         )
         ins = tuple(None if isinstance(x, View) else y for x, y in zip(operands, ins, strict=True))
-        key = params["jaxpr"], params["name"], step, ins, outs
+        key = params["jaxpr"], params["name"], params["inline"], step, ins, outs
         if key not in self._jitted:
 
             def body(*inputs: Value) -> tuple[Value, ...]:
@@ -86,7 +86,8 @@ class Rewriter:
 
             body.__name__ = params["name"]
             shardings: dict[str, Any] = {"in_shardings": ins, "out_shardings": outs}
-            self._jitted[key] = jax.jit(body, **{k: x for k, x in shardings.items() if any(x)})
+            given = {name: x for name, x in shardings.items() if any(x)}
+            self._jitted[key] = jax.jit(body, inline=params["inline"], **given)
         return self._jitted[key](*operands)
 
     def _remat2(self, eqn: Equation, step: Enter, operands: list[Value]) -> Sequence[Value]:
@@ -103,7 +104,7 @@ class Rewriter:
     def _scan(self, eqn: Equation, step: Enter, operands: list[Value]) -> Sequence[Value]:
         """A frozen weight is not scanned: the body gets its whole stack, and the step's index."""
         constant, carried, scanned = equations.scan_parts(eqn)
-        carry = _Carry(eqn, operands, carried)
+        program, carry = eqn.params["jaxpr"], _Carry(eqn, operands, carried)
         stacks = [
             x if isinstance(x, View) and _can_pick(x) else as_array(x, var.aval, "scan")
             for x, var in zip(operands[scanned], eqn.invars[scanned], strict=True)
@@ -119,8 +120,9 @@ class Rewriter:
                 for x, item in zip(stacks, items, strict=True)
             ]
             inputs = *operands[constant], *carry.fill(state), *items
-            results = self.run_to_arrays(eqn.params["jaxpr"], step.plans[0], *inputs)
-            return carry.strip(results[: len(state)]), results[len(state) :]
+            results, count = self.run(program, step.plans[0], *inputs), len(state)
+            stacked = equations.opened(program)[0].outvars[count:]
+            return carry.strip(results[:count]), _as_arrays(results[count:], stacked, "a result")
 
         arrays = [None if isinstance(x, View) else x for x in stacks]
         state, stacked = lax.scan(body, carry.first, (indices, arrays), **options)
@@ -128,10 +130,11 @@ class Rewriter:
 
     def _while(self, eqn: Equation, step: Enter, operands: list[Value]) -> Sequence[Value]:
         for_test, for_body, carried = equations.while_parts(eqn)
-        (test, body), carry = self._bodies(eqn, step), _Carry(eqn, operands, carried)
+        test, body = zip(equations.bodies_of(eqn), step.plans, strict=True)
+        carry = _Carry(eqn, operands, carried)
         return lax.while_loop(
-            lambda state: test(*operands[for_test], *carry.fill(state))[0],
-            lambda state: carry.strip(body(*operands[for_body], *carry.fill(state))),
+            lambda state: self.run_to_arrays(*test, *operands[for_test], *carry.fill(state))[0],
+            lambda state: carry.strip(self.run(*body, *operands[for_body], *carry.fill(state))),
             carry.first,
         )
 
@@ -203,11 +206,12 @@ class _Carry:
     """A loop's state. It has `None` for each frozen weight that the loop only passes on."""
 
     def __init__(self, eqn: Equation, operands: Sequence[Value], carried: slice) -> None:
-        self._views = _untouched_views(eqn, operands)
-        self.first = _as_arrays(self.strip(operands[carried]), eqn.invars[carried], "a loop")
+        self._views, self._variables = _untouched_views(eqn, operands), eqn.invars[carried]
+        self.first = self.strip(operands[carried])
 
     def strip(self, state: Sequence[Value]) -> list[Value]:
-        return [None if index in self._views else x for index, x in enumerate(state)]
+        changing = [None if index in self._views else x for index, x in enumerate(state)]
+        return _as_arrays(changing, self._variables, "a loop")
 
     def fill(self, state: Sequence[Value]) -> list[Value]:
         return [self._views.get(index, x) for index, x in enumerate(state)]

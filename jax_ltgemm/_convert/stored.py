@@ -1,6 +1,7 @@
 """`StoredWeight`: what `quantize_weights` puts in a weight's place.
 
-Pickles name this module, and checkpoints and exports hold these fields, so neither may change.
+Pickles name this module, and checkpoints and exports hold these fields and `_key`, so none of
+them may change.
 """
 
 import json
@@ -10,12 +11,11 @@ from typing import Any, NamedTuple, NoReturn
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.tree_util import GetAttrKey
+from jax.tree_util import DictKey
 
 from jax_ltgemm._convert.layout import Factor, Layout
 from jax_ltgemm._core.shapes import Shape
 
-# Orbax stores only the leaves, so a later version must also rename `frozen`.
 VERSION = 1
 
 
@@ -63,6 +63,15 @@ def layout_of(name: str, stored: StoredWeight) -> Layout:
     return Layout(stored.shape, factors, (0,) * len(shape))
 
 
+def _key(stored: StoredWeight) -> DictKey:
+    """Spells out the version and the factors, because Orbax stores only leaves and their paths.
+
+    Two layouts can have leaves of the same shapes, and neither may be restored into the other.
+    """
+    factors = ("x".join(map(str, each)) for each in json.loads(stored.original)["factors"])
+    return DictKey(f"v{stored.version}_{'_'.join(factors)}")
+
+
 def _refuse(*_: Any) -> NoReturn:
     raise TypeError(
         "A weight from quantize_weights is not an array. Pass it to jax_ltgemm.convert(fn) as an "
@@ -76,8 +85,9 @@ setattr(StoredWeight, "__array_ufunc__", None)  # noqa: B010
 
 jax.tree_util.register_pytree_with_keys(
     StoredWeight,
-    lambda w: ([(GetAttrKey("frozen"), w.frozen)], (w.original, w.version)),
+    lambda w: ([(_key(w), w.frozen)], (w.original, w.version)),
     lambda static, leaves: StoredWeight._make((*leaves, *static)),
+    lambda w: ([w.frozen], (w.original, w.version)),
 )
 jax.export.register_pytree_node_serialization(
     StoredWeight,

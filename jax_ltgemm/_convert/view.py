@@ -78,7 +78,7 @@ class View:
         weight, layout = self.weight, self.layout
         specs = [[None] * weight.ndim for _ in jax.tree.leaves(weight)]
         for axis, (factors, names) in enumerate(zip(layout.axes(), spec, strict=False)):
-            count = math.prod(mesh.shape[name] for name in _as_names(names))
+            count = math.prod(mesh.shape[name] for name in mesh_axes(names))
             if count == 1:
                 continue
             outer = factors[0]
@@ -107,7 +107,7 @@ class View:
         def names(factors: Sequence[Factor]) -> tuple[str, ...] | None:
             outer = (x for x in factors if x.stride * x.length == self.weight.shape[x.axis])
             entries = (stored[cut.leaf_axis(self.weight, x.axis)] for x in outer)
-            return tuple(name for entry in entries for name in _as_names(entry)) or None
+            return tuple(name for entry in entries for name in mesh_axes(entry)) or None
 
         return PartitionSpec(*map(names, self.layout.axes()))
 
@@ -128,5 +128,6 @@ def _outer_sum(slow: Any, fast: Any) -> Any:
     return (slow[:, None] + fast[None, :]).ravel()
 
 
-def _as_names(entry: Any) -> tuple[str, ...]:
+def mesh_axes(entry: Any) -> tuple[str, ...]:
+    """The names in one entry of a `PartitionSpec`."""
     return entry if isinstance(entry, tuple) else (entry,) if isinstance(entry, str) else ()

@@ -8,7 +8,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from jax_ltgemm._flax import formats, layers
+from jax_ltgemm._api.formats import Format
+from jax_ltgemm._flax import kernels, layers
 from jax_ltgemm._quantize.frozen import Frozen
 
 Path = tuple[str, ...]
@@ -20,7 +21,7 @@ _ATTENTION = {"query": (1, 2), "key": (1, 2), "value": (1, 2), "out": (2, 1)}
 
 def quantize_kernels(
     params: Mapping[str, Any],
-    format: formats.Format,
+    format: Format,
     where: Callable[[Path, Any], bool] | None,
     axes: Axes | None,
     boxed: Mapping[str, Any] | None,
@@ -46,7 +47,7 @@ def quantize_kernels(
     for leaf in leaves.values():
         ranks, *others = uses[id(leaf)]
         if ranks and not others and id(leaf) not in done:
-            done[id(leaf)] = formats.quantize_kernel(leaf, *ranks, format), ranks
+            done[id(leaf)] = kernels.quantize_kernel(leaf, *ranks, format), ranks
     if not done:
         warnings.warn("quantize_weights picked no kernel. Check `where`.", stacklevel=3)
     if shapes := {layer: x.shape for layer, x in guessed_stacks.items() if id(x) in done}:

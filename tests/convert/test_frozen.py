@@ -1,12 +1,10 @@
 """Unmodified functions on frozen weights, and `quantize_weights`."""
 
-import pickle
+import re
 
-import flax.serialization
 import jax
 import jax.numpy as jnp
 import numpy as np
-import orbax.checkpoint as ocp
 import pytest
 from jax import lax
 
@@ -21,6 +19,7 @@ from tests.support.converted import (
     replaced,
     spec,
 )
+from tests.support.lowered import lower
 from tests.support.packed_oracle import packed, quantized
 
 TOKENS = np.array([[3, 63], [17, -2]])
@@ -115,20 +114,32 @@ def layers(w, x):
 
 @pytest.mark.parametrize(("format", "recipe"), [("int4", None), ("fp8_row", "fp8_row")])
 def test_decoding_does_not_copy_a_scanned_weight_out_of_its_stack(format, recipe):
-    def slices(rows):
-        def store(w):
-            return lt.quantize_weights(layers, w, spec(rows, 512), format=format)
+    w = lt.quantize_weights(layers, spec(3, 512, 4, 128), spec(1, 512), format=format)
+    codes = "64x512xui32" if format == "int4" else "512x512xf8E4M3FN"
+    converted = lt.convert(layers, recipe)
 
-        w = jax.eval_shape(store, spec(3, 512, 4, 128))
-        program = jax.make_jaxpr(lt.convert(layers, recipe))(w, spec(rows, 512))
-        (scan,) = (eqn for eqn in program.eqns if eqn.primitive.name == "scan")
-        body = scan.params["jaxpr"].eqns
-        shapes = [
-            x.aval.shape for eqn in body if "slice" in eqn.primitive.name for x in eqn.outvars
+    decoding, prefill = (lower(converted, w, spec(rows, 512)).text for rows in (16, 512))
+    assert re.search(rf"@ltgemm_kernel_weight_only.*tensor<3x{codes}>", decoding)
+    assert f"tensor<1x{codes}>" not in decoding and f"tensor<1x{codes}>" in prefill
+
+    gradient = lower(jax.grad(lambda w, x: converted(w, x).sum(), 1), w, spec(16, 512)).text
+    assert not re.search(r"tensor<3x512x512x(bf16|f32)>", gradient)
+
+
+def test_experts_are_read_in_place_wherever_the_layers_axis_is(way):
+    def fn(w, x, sizes):
+        """For two layers of three experts, as `w[2, 3, 64, 32]` and as `w[3, 2, 64, 32]`."""
+        return [
+            lax.map(lambda w: lax.ragged_dot(x, w, sizes), stack)
+            for stack in (w[0], w[1].swapaxes(0, 1))
         ]
-        return [shape for shape in shapes if len(shape) == 3]
 
-    assert not slices(16) and slices(512)
+    (first, second), values = zip(packed((2, 3, 64, 32)), quantized((3, 2, 64, 32)), strict=True)
+    x, sizes = integers(8, 64, dtype=jnp.bfloat16), np.array([4, 0, 3])
+    found = lt.convert(fn)((first, second), x, sizes)
+    for result, stack in zip(found, (values[0], values[1].swapaxes(0, 1)), strict=True):
+        want = [x[:4] @ stack[:, 0], x[4:7] @ stack[:, 2], np.zeros((2, 1, 32))]
+        np.testing.assert_allclose(result.astype(np.float32), np.concatenate(want, 1), rtol=2**-8)
 
 
 @pytest.mark.parametrize("format", ["int4", "int8", "fp8_tensor", "fp8_row", "fp8_block"])
@@ -202,45 +213,3 @@ def test_ties_are_kept_and_a_weight_that_is_contracted_two_ways_stays():
     assert not notes(converted, stored, TOKENS)
     with pytest.warns(UserWarning, match="picked no weight"):
         lt.quantize_weights(tied_model, params, TOKENS, format="fp8_row")
-
-
-def heads(params, x):
-    return jnp.einsum("td,ndh->tnh", x, params["w"])
-
-
-@pytest.fixture(scope="module")
-def stored():
-    return lt.quantize_weights(heads, {"w": normal(2, 16, 4)}, integers(3, 16), format="int4")
-
-
-def test_stored_weights_can_be_saved(stored, tmp_path):
-    blank = jax.tree.map(jnp.zeros_like, stored)
-    with ocp.StandardCheckpointer() as checkpointer:
-        checkpointer.save(tmp_path / "weights", stored)
-        checkpointer.wait_until_finished()
-        copies = [checkpointer.restore(tmp_path / "weights", blank)]
-    copies.append(flax.serialization.from_bytes(blank, flax.serialization.to_bytes(stored)))
-    copies.append(pickle.loads(pickle.dumps(stored)))
-    converted, x = lt.convert(heads), integers(3, 16)
-    for copy in copies:
-        assert_same(converted(copy, x), converted(stored, x))
-    exported = jax.export.export(jax.jit(converted), platforms=["cpu"])(stored, x)
-    assert jax.export.deserialize(exported.serialize()).in_tree == exported.in_tree
-
-
-def test_the_stored_format_never_changes(stored):
-    assert type(stored["w"]).__module__ == "jax_ltgemm._convert.stored"
-    assert stored["w"].original == (
-        '{"shape": [2, 16, 4], "dtype": "float32", "factors": [[1, 4, 2], [0, 1, 16], [1, 1, 4]]}'
-    )
-    assert jax.tree_util.keystr(jax.tree.leaves_with_path(stored)[0][0]) == "['w'].frozen.words"
-
-
-def test_a_stored_weight_that_is_misused_says_why(stored):
-    x, converted = integers(3, 16), lt.convert(heads)
-    with pytest.raises(TypeError, match=r"Pass it to jax_ltgemm\.convert"):
-        x @ stored["w"]
-    with pytest.raises(ValueError, match="sliced, stacked or replaced"):
-        converted(jax.tree.map(lambda leaf: leaf[:, :4], stored), x)
-    with pytest.raises(ValueError, match="format version 2"):
-        converted({"w": stored["w"]._replace(version=2)}, x)

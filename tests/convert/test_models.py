@@ -14,7 +14,14 @@ from jax import lax
 
 import jax_ltgemm as lt
 import jax_ltgemm.nnx
-from tests.support.converted import everything, normal, notes, relative_error, replaced
+from tests.support.converted import (
+    everything,
+    normal,
+    notes,
+    relative_error,
+    replaced,
+    without_scopes,
+)
 
 WIDTH, HEADS, HIDDEN, VOCABULARY, EXPERTS = 16, 2, 32, 24, 4
 TOKENS = np.random.default_rng(0).integers(0, VOCABULARY, (2, 8))
@@ -160,6 +167,14 @@ def test_serving_in_int8(name):
     assert not [note for note in notes(converted, stored) if "neither operand" not in note]
 
 
+@pytest.mark.parametrize("name", ["nnx", "equinox"])
+def test_passing_the_model_itself_as_the_function_warns(name):
+    _, params, _ = model(name)
+    for fn in params, params.__call__:
+        with pytest.warns(UserWarning, match="Pass the model as one"):
+            lt.convert(fn)
+
+
 class Stateful(nnx.Module):
     def __init__(self, rngs):
         self.first = nnx.Linear(4, 4, kernel_init=nnx.initializers.ones, rngs=rngs)
@@ -194,7 +209,8 @@ def test_our_own_layers_keep_their_quantised_kernels():
     fn, params, _ = model("nnx")
     served = jax_ltgemm.nnx.quantize_weights(params, "fp8_row")
     records = lt.explain(lt.convert(fn, where=everything), served)
-    assert records[:2] == lt.explain(fn, served)[:2] and len(records) == 3
+    assert len(records) == 3
+    assert without_scopes(records[:2]) == without_scopes(lt.explain(fn, served))
 
 
 class Scanned(nnx.Module):

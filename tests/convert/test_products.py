@@ -19,6 +19,7 @@ from tests.support.converted import (
     notes,
     replaced,
     spec,
+    without_scopes,
 )
 
 SIZES = np.array([2, 0, 3], np.int32)
@@ -75,28 +76,29 @@ def test_a_recipe_gives_the_weight_its_tiles_on_whichever_side_it_stands():
         np.testing.assert_allclose(found, want, atol=1e-5 * abs(want).max())
 
 
-def test_experts_of_fixed_capacity_take_one_launch_of_the_grouped_kernel():
+def test_experts_of_fixed_capacity_take_one_launch_of_the_grouped_kernel(way):
     converted = lt.convert(lambda w, x: jax.vmap(jnp.dot)(x, w), "fp8_row", where=everything)
     (record,) = lt.explain(converted, spec(64, 512, 1024), spec(64, 128, 512))
     assert (record.implementation, record.m, record.n, record.k) == ("kernel", 8192, 1024, 512)
 
-    w, x = normal(3, 16, 8), normal(3, 4, 16)
-    each = jax.jit(jax.vmap(functools.partial(lt.linear, recipe="fp8_row")))
-    np.testing.assert_allclose(converted(w, x), each(x, w), atol=1e-5)
+    w, x = integers(3, 32, 16), integers(3, 4, 32)  # FP8 holds these exactly.
+    found = converted(w.astype(jnp.bfloat16), x.astype(jnp.bfloat16))
+    np.testing.assert_allclose(found.astype(np.float32), x @ w, atol=1e-5)
 
 
 @pytest.mark.skipif(jax.default_backend() != "cpu", reason="compiles a CUDA lowering for the CPU")
-def test_shared_activations_are_quantised_once_for_both_passes():
+@pytest.mark.parametrize("recipe", ["fp8_tensor", "fp8_row", "fp8_block"])
+def test_shared_activations_are_quantised_once_for_both_passes(recipe):
     def loss(weights, x):
         q, k, v = (jnp.einsum("btd,dnh->btnh", x, w) for w in weights)
         return (q * k * v).sum()
 
-    step = jax.jit(jax.grad(lt.convert(loss, "fp8_block"), (0, 1)))
+    step = jax.jit(jax.grad(lt.convert(loss, recipe), (0, 1)))
     lowered = step.trace([spec(512, 4, 128)] * 3, spec(2, 64, 512)).lower(
         lowering_platforms=("cuda",)
     )
     devices.register_cpu_targets()
-    calls = re.findall(r'custom_call_target="ltgemm_quantize', lowered.compile().as_text())
+    calls = re.findall(r'target="ltgemm_quantize.*kernel = "cast"', lowered.compile().as_text())
     assert len(calls) == 1 + 3 + 3  # The activations, the weights and the cotangents.
 
 
@@ -119,7 +121,7 @@ NO_WEIGHT = ["left alone: neither operand is a weight"] * 2
 
 def test_a_recipe_spares_routers_and_the_head_but_not_a_wide_hidden_layer():
     args = lt.convert(language_model, "fp8_row"), PARAMS, spec(32, 512)
-    assert [(x.n, x.k, x.scope) for x in replaced(*args)] == [
+    assert [(x.n, x.k, x.scope.split("/")[-1]) for x in replaced(*args)] == [
         (16384, 512, "block"),
         (512, 16384, "block"),
     ]
@@ -194,7 +196,8 @@ def test_calls_of_this_library_keep_their_own_recipe():
     converted = lt.convert(fn, "fp8_block")
     records = lt.explain(converted, spec(512, 512), spec(256, 512))
     assert [x.dtypes[0] for x in records] == ["bfloat16", "float8_e4m3fn", "float8_e4m3fn"]
-    assert records[:2] == lt.explain(fn, spec(512, 512), spec(256, 512))[:2]
+    unconverted = lt.explain(fn, spec(512, 512), spec(256, 512))
+    assert without_scopes(records[:2]) == without_scopes(unconverted)
 
 
 def test_weak_types_and_precision_are_kept():
@@ -248,6 +251,7 @@ def test_it_exports_with_a_symbolic_batch():
         (lambda: lt.convert(jnp.dot, where="mlp"), TypeError, "where is 'mlp'"),
         (lambda: lt.convert(jnp.dot, argnums=0.5), TypeError, "argnums is 0.5"),
         (lambda: lt.convert(jnp.dot, argnums=2)(1, 2), TypeError, "2 positional"),
+        (lambda: lt.quantize_weights({}, jnp.dot, format="int4"), TypeError, "Pass a function"),
         (lambda: lt.quantize_weights(jnp.dot, 1, 2, format="int3"), ValueError, '"int4"'),
     ],
 )
