@@ -22,8 +22,8 @@ def parse_format(name: str, value: Any) -> Format:
         return require_recipe(value)
     except (TypeError, ValueError) as error:
         raise type(error)(
-            f'{name} is {value!r}. Pass "int4", "int8", "fp8_tensor", "fp8_row", "fp8_block" or a '
-            "jax_ltgemm.Recipe."
+            f'{name} is {value!r}. Pass "fp8_tensor", "fp8_row", "fp8_block", a jax_ltgemm.Recipe, '
+            '"int8" or "int4".'
         ) from None
 
 
