@@ -9,6 +9,7 @@ from collections.abc import Callable, Container, Sequence
 from typing import Any, ParamSpec, TypeVar
 
 import jax
+from jax.extend.core import jaxpr_as_fun
 
 from jax_ltgemm._convert import arguments
 from jax_ltgemm._convert.arguments import Separated, Signature, Traced
@@ -78,7 +79,7 @@ def convert(
         return _Outcome(result, updates._replace(arrays=changed), (*kept.items(),), has_work)
 
     run.__name__ = getattr(fn, "__name__", "converted")
-    cached = jax.jit(run, static_argnums=(0, 1), inline=True)
+    cached = _compiled_or_replayed(run, static_argnums=(0, 1))
 
     def converted(*args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Result:
         if not all(-len(args) <= position < len(args) for position in positions):
@@ -91,7 +92,7 @@ def convert(
         if _is_hashable(signature):
             outcome = cached(signature, held, arrays)
         else:
-            outcome = jax.jit(functools.partial(run, signature, held), inline=True)(arrays)
+            outcome = _compiled_or_replayed(functools.partial(run, signature, held))(arrays)
         if not outcome.has_work:
             warnings.warn(_NOTHING_PICKED, stacklevel=2)
         for place, index in outcome.kept:
@@ -117,6 +118,23 @@ class _Outcome:
     updates: Separated
     kept: tuple[tuple[int, int], ...] = dataclasses.field(metadata={"static": True})
     has_work: bool = dataclasses.field(metadata={"static": True})
+
+
+def _compiled_or_replayed(run: Callable[..., _Outcome], **options: Any) -> Callable[..., _Outcome]:
+    """`jax.jit`, but it replays its trace if the arrays in its last argument are being traced.
+
+    JAX takes much longer to differentiate a nested `jit` than the same equations in line.
+    """
+    compiled, trace = jax.jit(run, **options), jax.make_jaxpr(run, return_shape=True, **options)
+
+    def call(*args: Any) -> _Outcome:
+        leaves = jax.tree.leaves(args[-1])
+        if not any(isinstance(x, jax.core.Tracer) for x in leaves):
+            return compiled(*args)
+        program, shapes = trace(*args)
+        return jax.tree.unflatten(jax.tree.structure(shapes), jaxpr_as_fun(program)(*leaves))
+
+    return call
 
 
 def check_function(fn: Any) -> None:

@@ -23,11 +23,13 @@ from jax_ltgemm._convert.view import View
 
 # An array, or a View of a frozen weight.
 Value = Any
+# The name of the jitted function around each replaced product, which `explain` hides.
+PRODUCT_NAME = "ltgemm_converted"
 
 
 class Rewriter:
     def __init__(self) -> None:
-        # Layers that shared a trace under `jit` still do, as long as their plans are equal.
+        # Equal products share a trace. So do layers under `jit`, as long as their plans are equal.
         self._jitted: dict[Any, Callable[..., Any]] = {}
 
     def run(self, program: Any, plan: Plan, *inputs: Value) -> list[Value]:
@@ -53,7 +55,7 @@ class Rewriter:
     def _apply(self, eqn: Equation, step: Step | None, operands: list[Value]) -> Sequence[Value]:
         name = eqn.primitive.name
         if isinstance(step, Replace):
-            return [_multiply(eqn, step, operands)]
+            return [self._product(eqn, step, operands)]
         if isinstance(step, Enter):
             rebuild = self._rule if name in equations.RULES else getattr(self, f"_{name}")
             results, untouched = rebuild(eqn, step, operands), _untouched_views(eqn, operands)
@@ -69,6 +71,19 @@ class Rewriter:
             with left_alone.scope(step.reason, step.weight_is_lhs):
                 return _bind(eqn, operands)
         return _bind(eqn, operands)
+
+    def _product(self, eqn: Equation, step: Replace, operands: list[Value]) -> jax.Array:
+        """Under `jit`, JAX differentiates and lowers it once for all the layers that have it."""
+        types = tuple(var.aval for var in (*eqn.invars, *eqn.outvars))
+        key = eqn.primitive, tuple(eqn.params.items()), types, step
+        if key not in self._jitted:
+
+            def product(*operands: Value) -> jax.Array:
+                return _multiply(eqn, step, operands)
+
+            product.__name__ = PRODUCT_NAME
+            self._jitted[key] = jax.jit(product)
+        return self._jitted[key](*operands)
 
     def _jit(self, eqn: Equation, step: Enter, operands: list[Value]) -> Sequence[Value]:
         params = eqn.params
@@ -230,10 +245,10 @@ def _multiply(eqn: Equation, step: Replace, operands: Sequence[Value]) -> jax.Ar
     if isinstance(operands[step.side], View):
         with contextlib.suppress(NoLayout):
             with_view = functools.partial(products.with_view, eqn, step.side, recipe)
-            return values.compute_as(aval, with_view, _as_jax(operands))
+            return values.compute_as(aval, with_view, operands)
         recipe = None
     operands = _as_arrays(operands, eqn.invars, "a product that cuts its groups")
-    return values.typed_as(aval, products.with_array(eqn, step.side, recipe, _as_jax(operands)))
+    return values.typed_as(aval, products.with_array(eqn, step.side, recipe, operands))
 
 
 def _bind(eqn: Equation, operands: Sequence[Any]) -> Sequence[jax.Array]:
@@ -243,11 +258,6 @@ def _bind(eqn: Equation, operands: Sequence[Any]) -> Sequence[jax.Array]:
 
 def _as_arrays(operands: Sequence[Value], variables: Sequence[Any], use: str) -> list[jax.Array]:
     return [as_array(x, var.aval, use) for x, var in zip(operands, variables, strict=True)]
-
-
-def _as_jax(operands: Sequence[Value]) -> list[Value]:
-    """A program's constants may be NumPy's."""
-    return [x if isinstance(x, View | jax.Array) else jnp.asarray(x) for x in operands]
 
 
 def _can_pick(view: View) -> bool:

@@ -13,13 +13,15 @@ from jax_ltgemm._api.run import OWN_SCOPES
 from jax_ltgemm._backends import devices
 from jax_ltgemm._backends.record import ATTRIBUTE, Record, attach, read, reporter
 from jax_ltgemm._convert import left_alone
+from jax_ltgemm._convert.rewrite import PRODUCT_NAME
 from jax_ltgemm._inspect.table import Table, tabulate
 from jax_ltgemm._sharding.automatic import OPERATION_ATTRIBUTE
 
 _ARRAYS = jax.Array, np.ndarray, jax.ShapeDtypeStruct
 # The attribute that names the function which an operation runs.
 _CALLEES = {"func.call": "callee", "stablehlo.composite": "decomposition"}
-_OWN_NAMES = re.compile(rf"\b(?:{'|'.join(map(re.escape, OWN_SCOPES))})(?!\w)(\)*).*")
+_OWN_SCOPES = *OWN_SCOPES, f"jit({PRODUCT_NAME})"
+_OWN_NAMES = re.compile(rf"\b(?:{'|'.join(map(re.escape, _OWN_SCOPES))})(?!\w)(\)*).*")
 
 
 def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Table[Record]:

@@ -161,9 +161,7 @@ def test_layers_under_jit_share_a_trace_only_if_they_are_converted_alike():
 
     converted = lt.convert(fn, "fp8_row", where=lambda product: product.weight != "[0][1]")
     args = [spec(8, 8)] * 4, spec(4, 8)
-    eqns = jax.make_jaxpr(converted)(*args).eqns
-    eqns = eqns[0].params["jaxpr"].eqns if len(eqns) == 1 else eqns  # JAX 0.11 inlines later.
-    bodies = [id(eqn.params["jaxpr"]) for eqn in eqns]
+    bodies = [id(eqn.params["jaxpr"]) for eqn in jax.make_jaxpr(converted)(*args).eqns]
     assert bodies[0] == bodies[2] == bodies[3] != bodies[1]
     assert len(replaced(converted, *args)) == 3
 

@@ -20,7 +20,6 @@ from tests.support.converted import (
     notes,
     relative_error,
     replaced,
-    without_scopes,
 )
 
 WIDTH, HEADS, HIDDEN, VOCABULARY, EXPERTS = 16, 2, 32, 24, 4
@@ -209,8 +208,7 @@ def test_our_own_layers_keep_their_quantised_kernels():
     fn, params, _ = model("nnx")
     served = jax_ltgemm.nnx.quantize_weights(params, "fp8_row")
     records = lt.explain(lt.convert(fn, where=everything), served)
-    assert len(records) == 3
-    assert without_scopes(records[:2]) == without_scopes(lt.explain(fn, served))
+    assert records[:2] == lt.explain(fn, served)[:2] and len(records) == 3
 
 
 class Scanned(nnx.Module):

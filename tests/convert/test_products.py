@@ -19,7 +19,6 @@ from tests.support.converted import (
     notes,
     replaced,
     spec,
-    without_scopes,
 )
 
 SIZES = np.array([2, 0, 3], np.int32)
@@ -121,7 +120,7 @@ NO_WEIGHT = ["left alone: neither operand is a weight"] * 2
 
 def test_a_recipe_spares_routers_and_the_head_but_not_a_wide_hidden_layer():
     args = lt.convert(language_model, "fp8_row"), PARAMS, spec(32, 512)
-    assert [(x.n, x.k, x.scope.split("/")[-1]) for x in replaced(*args)] == [
+    assert [(x.n, x.k, x.scope) for x in replaced(*args)] == [
         (16384, 512, "block"),
         (512, 16384, "block"),
     ]
@@ -196,8 +195,7 @@ def test_calls_of_this_library_keep_their_own_recipe():
     converted = lt.convert(fn, "fp8_block")
     records = lt.explain(converted, spec(512, 512), spec(256, 512))
     assert [x.dtypes[0] for x in records] == ["bfloat16", "float8_e4m3fn", "float8_e4m3fn"]
-    unconverted = lt.explain(fn, spec(512, 512), spec(256, 512))
-    assert without_scopes(records[:2]) == without_scopes(unconverted)
+    assert records[:2] == lt.explain(fn, spec(512, 512), spec(256, 512))[:2]
 
 
 def test_weak_types_and_precision_are_kept():

@@ -1,6 +1,5 @@
 """What the tests of `convert` share."""
 
-import dataclasses
 
 import jax
 import jax.numpy as jnp
@@ -36,11 +35,6 @@ def notes(fn, *args):
     """What `explain` says was left alone or dequantised."""
     reasons = (record.reason for record in lt.explain(fn, *args))
     return [x for x in reasons if x.startswith(("left alone", "dequantises"))]
-
-
-def without_scopes(records):
-    """From JAX 0.11 on, a converted function adds its own name to each scope."""
-    return [dataclasses.replace(record, scope="") for record in records]
 
 
 def assert_same(found, want):
