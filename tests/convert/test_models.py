@@ -14,7 +14,13 @@ from jax import lax
 
 import jax_ltgemm as lt
 import jax_ltgemm.nnx
-from tests.support.converted import everything, normal, notes, relative_error, replaced
+from tests.support.converted import (
+    everything,
+    normal,
+    notes,
+    relative_error,
+    replaced,
+)
 
 WIDTH, HEADS, HIDDEN, VOCABULARY, EXPERTS = 16, 2, 32, 24, 4
 TOKENS = np.random.default_rng(0).integers(0, VOCABULARY, (2, 8))
@@ -158,6 +164,14 @@ def test_serving_in_int8(name):
     assert 0.001 < relative_error(converted(stored), original(name)[0]) < 0.02
     assert len(replaced(converted, stored)) == count
     assert not [note for note in notes(converted, stored) if "neither operand" not in note]
+
+
+@pytest.mark.parametrize("name", ["nnx", "equinox"])
+def test_passing_the_model_itself_as_the_function_warns(name):
+    _, params, _ = model(name)
+    for fn in params, params.__call__:
+        with pytest.warns(UserWarning, match="Pass the model as one"):
+            lt.convert(fn)
 
 
 class Stateful(nnx.Module):

@@ -75,28 +75,29 @@ def test_a_recipe_gives_the_weight_its_tiles_on_whichever_side_it_stands():
         np.testing.assert_allclose(found, want, atol=1e-5 * abs(want).max())
 
 
-def test_experts_of_fixed_capacity_take_one_launch_of_the_grouped_kernel():
+def test_experts_of_fixed_capacity_take_one_launch_of_the_grouped_kernel(way):
     converted = lt.convert(lambda w, x: jax.vmap(jnp.dot)(x, w), "fp8_row", where=everything)
     (record,) = lt.explain(converted, spec(64, 512, 1024), spec(64, 128, 512))
     assert (record.implementation, record.m, record.n, record.k) == ("kernel", 8192, 1024, 512)
 
-    w, x = normal(3, 16, 8), normal(3, 4, 16)
-    each = jax.jit(jax.vmap(functools.partial(lt.linear, recipe="fp8_row")))
-    np.testing.assert_allclose(converted(w, x), each(x, w), atol=1e-5)
+    w, x = integers(3, 32, 16), integers(3, 4, 32)  # FP8 holds these exactly.
+    found = converted(w.astype(jnp.bfloat16), x.astype(jnp.bfloat16))
+    np.testing.assert_allclose(found.astype(np.float32), x @ w, atol=1e-5)
 
 
 @pytest.mark.skipif(jax.default_backend() != "cpu", reason="compiles a CUDA lowering for the CPU")
-def test_shared_activations_are_quantised_once_for_both_passes():
+@pytest.mark.parametrize("recipe", ["fp8_tensor", "fp8_row", "fp8_block"])
+def test_shared_activations_are_quantised_once_for_both_passes(recipe):
     def loss(weights, x):
         q, k, v = (jnp.einsum("btd,dnh->btnh", x, w) for w in weights)
         return (q * k * v).sum()
 
-    step = jax.jit(jax.grad(lt.convert(loss, "fp8_block"), (0, 1)))
+    step = jax.jit(jax.grad(lt.convert(loss, recipe), (0, 1)))
     lowered = step.trace([spec(512, 4, 128)] * 3, spec(2, 64, 512)).lower(
         lowering_platforms=("cuda",)
     )
     devices.register_cpu_targets()
-    calls = re.findall(r'custom_call_target="ltgemm_quantize', lowered.compile().as_text())
+    calls = re.findall(r'target="ltgemm_quantize.*kernel = "cast"', lowered.compile().as_text())
     assert len(calls) == 1 + 3 + 3  # The activations, the weights and the cotangents.
 
 
@@ -248,6 +249,7 @@ def test_it_exports_with_a_symbolic_batch():
         (lambda: lt.convert(jnp.dot, where="mlp"), TypeError, "where is 'mlp'"),
         (lambda: lt.convert(jnp.dot, argnums=0.5), TypeError, "argnums is 0.5"),
         (lambda: lt.convert(jnp.dot, argnums=2)(1, 2), TypeError, "2 positional"),
+        (lambda: lt.quantize_weights({}, jnp.dot, format="int4"), TypeError, "Pass a function"),
         (lambda: lt.quantize_weights(jnp.dot, 1, 2, format="int3"), ValueError, '"int4"'),
     ],
 )

@@ -1,5 +1,6 @@
 """What the tests of `convert` share."""
 
+
 import jax
 import jax.numpy as jnp
 import numpy as np
