@@ -6,8 +6,8 @@ import re
 import numpy as np
 
 from jax_ltgemm._checkpoints import floats
-from jax_ltgemm._checkpoints.layer import INDEX_TYPES, Block, Format, Layer, count_blocks
-from jax_ltgemm._checkpoints.repack import Layout, as_weight, take_order
+from jax_ltgemm._checkpoints.layer import INDEX_TYPES, WHOLE, Block, Format, Layer, count_blocks
+from jax_ltgemm._checkpoints.repack import Layout, as_frozen, take_order
 from jax_ltgemm._checkpoints.settings import Settings
 from jax_ltgemm._core.axes import BLOCK, ceil_div
 from jax_ltgemm._core.dtypes import E4M3, I4, I8, I32, U4, U8
@@ -39,22 +39,25 @@ class _Scheme:
 def compressed_tensors(settings: Settings) -> Format:
     settings.section("sparsity_config").choice("format", ["dense"], "dense")
     for transform in settings.section("transform_config").sections("config_groups").values():
-        # A rotation of the weights alone is already in their values.
-        locations = (
-            isinstance(x, dict) and x.get("location") for x in transform.get("apply", list)
-        )
-        if any(x not in ("weight_input", "weight_output") for x in locations):
-            transform.refuse("apply", "Transforms of activations are not supported.")
+        _check_transform(transform)
     groups = settings.sections("config_groups").values()
     schemes = [_parse_scheme(group, settings) for group in groups if "weights" in group]
 
     def read(layer: Layer) -> Frozen:
         scheme = _scheme_of(layer, schemes)
-        return (
-            _read_integers(layer, scheme) if scheme.type == "int" else _read_floats(layer, scheme)
-        )
+        if scheme.type == "int":
+            return _read_integers(layer, scheme)
+        return _read_floats(layer, scheme)
 
     return Format(r"\.weight_scale", read)
+
+
+def _check_transform(transform: Settings) -> None:
+    """A rotation of the weights alone is already in their values. Any other needs the model."""
+    for use in transform.get("apply", list):
+        location = use.get("location") if isinstance(use, dict) else None
+        if location not in ("weight_input", "weight_output"):
+            transform.refuse("apply", "Transforms of activations are not supported.")
 
 
 def _parse_scheme(group: Settings, settings: Settings) -> _Scheme:
@@ -89,7 +92,7 @@ def _parse_block(weights: Settings, kind: str, bits: int, format: str) -> Block:
         return 1, weights.choice("group_size", GROUP_SIZES if kind == "int" else (BLOCK, -1))
     if strategy == "block":
         return tuple(weights.choice("block_structure", [[BLOCK, BLOCK]]))
-    return (-1, -1) if strategy == "tensor" else (1, -1)
+    return WHOLE if strategy == "tensor" else (1, -1)
 
 
 def _scheme_of(layer: Layer, schemes: list[_Scheme]) -> _Scheme:
@@ -142,16 +145,15 @@ def _read_integers(layer: Layer, scheme: _Scheme) -> Frozen:
         zero = layer.take_blocks(".weight_zero_point", (n, k), scheme.block, [I8])
     has_order = scheme.reordered or ".weight_g_idx" in layer
     order = take_order(layer, ".weight_g_idx", k, scheme.block[1]) if has_order else None
-    return as_weight(stored, layout, (n, k), scheme.block, scale, zero, order=order)
+    return as_frozen(stored, layout, (n, k), scheme.block, scale, zero, order=order)
 
 
 def _take_biased_zero_points(layer: Layer, shape: tuple[int, int], scheme: _Scheme) -> np.ndarray:
     """The zero points plus 8 or 128, to match the unsigned codes."""
     (n, k), suffix = shape, ".weight_zero_point"
     if layer.peek(suffix).dtype == I8:  # Those of a whole tensor or of blocks are not packed.
-        zero = layer.take_blocks(suffix, shape, scheme.block, [I8]).view(U8) + 2 ** (
-            scheme.bits - 1
-        )
+        signed = layer.take_blocks(suffix, shape, scheme.block, [I8])
+        zero = signed.view(U8) + 2 ** (scheme.bits - 1)
     else:
         words = (ceil_div(n * scheme.bits, 32), count_blocks(k, scheme.block[1]))
         layout = Layout(U4 if scheme.bits == 4 else U8, along="n")

@@ -4,15 +4,14 @@ import functools
 
 import numpy as np
 
-from jax_ltgemm._checkpoints.layer import Block, Format, Layer
-from jax_ltgemm._checkpoints.repack import Layout, as_quantized, as_weight
+from jax_ltgemm._checkpoints.layer import WHOLE, Block, Format, Layer
+from jax_ltgemm._checkpoints.repack import Layout, as_frozen, as_quantized
 from jax_ltgemm._checkpoints.settings import Settings
 from jax_ltgemm._core.axes import BLOCK
 from jax_ltgemm._core.dtypes import E2M1, E4M3, F32, U8
 from jax_ltgemm._quantize.frozen import Frozen
 
 MXFP4_GROUP, NVFP4_GROUP = 32, 16
-_WHOLE = (-1, -1)
 
 
 def fp8(settings: Settings) -> Format:
@@ -26,7 +25,7 @@ def fp8(settings: Settings) -> Format:
         suffix = "_scale_inv" if "_scale_inv" in layer else "_scale"
         rank = max(len(layer.peek("").shape), 2)
         data = layer.take("", [E4M3], [None] * rank)
-        block = (BLOCK, BLOCK) if has_blocks else _WHOLE
+        block = (BLOCK, BLOCK) if has_blocks else WHOLE
         is_bytes = has_exponents and layer.peek(suffix).dtype == U8
         take = layer.take_exponents if is_bytes else layer.take_blocks
         return as_quantized(data, take(suffix, data.shape, block), block)
@@ -40,7 +39,7 @@ def mxfp4(settings: Settings) -> Format:
 
 def modelopt(settings: Settings) -> Format:
     if settings.choice("quant_algo", ("NVFP4", "W4A16_NVFP4", "FP8")) == "FP8":
-        return Format(r"\.weight_scale", functools.partial(read_fp8, block=_WHOLE))
+        return Format(r"\.weight_scale", functools.partial(read_fp8, block=WHOLE))
     settings.choice("group_size", [NVFP4_GROUP], NVFP4_GROUP)
 
     def read(layer: Layer) -> Frozen:
@@ -58,18 +57,18 @@ def read_nvfp4(layer: Layer, suffix: str, factor: np.ndarray) -> Frozen:
     stored = layer.take(suffix, [U8], (None, None))
     shape, block = (stored.shape[0], 2 * stored.shape[1]), (1, NVFP4_GROUP)
     scale = layer.take_blocks(".weight_scale", shape, block, [E4M3])
-    return as_weight(stored, Layout(E2M1), shape, block, scale, factor=factor)
+    return as_frozen(stored, Layout(E2M1), shape, block, scale, factor=factor)
 
 
 def read_mxfp4(layer: Layer, suffix: str) -> Frozen:
     stored = layer.take(suffix, [U8], (None, None))
     shape, block = (stored.shape[0], 2 * stored.shape[1]), (1, MXFP4_GROUP)
     scale = layer.take_exponents(".weight_scale", shape, block)
-    return as_weight(stored, Layout(E2M1), shape, block, scale)
+    return as_frozen(stored, Layout(E2M1), shape, block, scale)
 
 
 def take_tensor_scale(layer: Layer, suffix: str) -> np.ndarray:
-    return layer.take_blocks(suffix, (1, 1), _WHOLE).astype(F32)
+    return layer.take_blocks(suffix, (1, 1), WHOLE).astype(F32)
 
 
 def _read_mxfp4_experts(layer: Layer) -> Frozen:
@@ -78,4 +77,4 @@ def _read_mxfp4_experts(layer: Layer) -> Frozen:
     shape, block = (experts, n, groups * MXFP4_GROUP), (1, MXFP4_GROUP)
     scale = layer.take_exponents("_scales", shape, block)
     # Unquantised, gpt-oss holds its experts as [E, K, N].
-    return as_weight(stored.reshape(experts, n, -1), Layout(E2M1), shape, block, scale).mT
+    return as_frozen(stored.reshape(experts, n, -1), Layout(E2M1), shape, block, scale).mT

@@ -6,7 +6,7 @@ import functools
 import numpy as np
 
 from jax_ltgemm._checkpoints.layer import SCALE_TYPES, Format, Layer, count_blocks
-from jax_ltgemm._checkpoints.repack import Layout, as_weight, take_order
+from jax_ltgemm._checkpoints.repack import Layout, as_frozen, take_order
 from jax_ltgemm._checkpoints.settings import Settings
 from jax_ltgemm._core.axes import ceil_div
 from jax_ltgemm._core.dtypes import I4, I8, I32, U4, U8, U32
@@ -37,9 +37,8 @@ class _Scheme:
 def gptq(settings: Settings) -> Format:
     settings.choice("is_marlin_format", [False], False)
     versions = ("gptq", "gptq_v2")
-    version = settings.choice(
-        "checkpoint_format", versions, settings.values.get("format") or "gptq"
-    )
+    version = settings.choice("format", versions, "gptq")  # The key has two names.
+    version = settings.choice("checkpoint_format", versions, version)
     if settings.choice("format", versions, version) != version:
         settings.refuse("format", f"That contradicts checkpoint_format, which is {version}.")
     by_gptqmodel = "gptqmodel" in str(settings.section("meta").values.get("quantizer")).lower()
@@ -96,8 +95,8 @@ def _read_gptq(layer: Layer, scheme: _Scheme, version: str, by_gptqmodel: bool) 
     block = (1, scheme.group_size)
     if scheme.symmetric and (zero == 2 ** (bits - 1)).all():  # Signed codes then need none.
         layout = Layout(signed, "kn", biased=True)
-        return as_weight(stored, layout, (n, k), block, scale.T, order=order)
-    return as_weight(stored, Layout(unsigned, "kn"), (n, k), block, scale.T, zero.T, order=order)
+        return as_frozen(stored, layout, (n, k), block, scale.T, order=order)
+    return as_frozen(stored, Layout(unsigned, "kn"), (n, k), block, scale.T, zero.T, order=order)
 
 
 def _read_awq(layer: Layer, group_size: int) -> Frozen:
@@ -106,4 +105,4 @@ def _read_awq(layer: Layer, group_size: int) -> Frozen:
     groups = count_blocks(k, group_size)
     scale = layer.take(".scales", SCALE_TYPES, (groups, n))
     zero = _AWQ_LAYOUT.unpack(layer.take(".qzeros", [I32], (groups, n // 8))).astype(I8)
-    return as_weight(stored, _AWQ_LAYOUT, (n, k), (1, group_size), scale.T, zero.T)
+    return as_frozen(stored, _AWQ_LAYOUT, (n, k), (1, group_size), scale.T, zero.T)

@@ -18,6 +18,7 @@ SCALE_TYPES = (F32, BF16, F16, E4M3, E8M0)
 INDEX_TYPES = (I32, np.dtype("int64"))
 # How many outputs and how many inputs share a scale, with -1 for all.
 Block = tuple[int, int]
+WHOLE: Block = (-1, -1)
 
 
 @dataclasses.dataclass(frozen=True)

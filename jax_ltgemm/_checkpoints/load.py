@@ -55,6 +55,11 @@ def load(directory: str | os.PathLike[str], *, progress: bool = True) -> dict[st
             or the index points outside the folder.
     """
     folder = Path(directory)
+    if not (folder / "config.json").is_file():
+        raise FileNotFoundError(
+            f"There is no {folder / 'config.json'}. Pass the local folder that holds config.json "
+            "and the safetensors files, such as huggingface_hub.snapshot_download returns."
+        )
     format = _find_format(folder)
     unread = list_tensors(folder)
     if format:

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_ltgemm._checkpoints.layer import INDEX_TYPES, Block, Layer, count_blocks
+from jax_ltgemm._checkpoints.layer import INDEX_TYPES, WHOLE, Block, Layer, count_blocks
 from jax_ltgemm._core.axes import BLOCK
 from jax_ltgemm._core.dtypes import I8, I32, U8, U32
 from jax_ltgemm._core.packing import Packing
@@ -52,11 +52,11 @@ class Layout:
 
 def as_quantized(data: Any, scale: np.ndarray, block: Block) -> Quantized:
     """`data` is `[..., N, K]`, which is how products read it fastest."""
-    is_scalar = block == (-1, -1) and data.ndim == 2
+    is_scalar = block == WHOLE and data.ndim == 2
     return Quantized(jnp.asarray(data), jnp.asarray(scale.reshape(()) if is_scalar else scale))
 
 
-def as_weight(
+def as_frozen(
     stored: np.ndarray,
     layout: Layout,
     shape: tuple[int, ...],

@@ -92,9 +92,8 @@ def test_files_may_be_links_as_in_the_cache_of_the_hub(sharded):
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_json_may_be_saved_as_windows_does(sharded, encoding):
     for path in sharded.glob("*.json"):
-        path.write_text(
-            json.dumps(json.loads(path.read_text()), indent=2), encoding, newline="\r\n"
-        )
+        text = json.dumps(json.loads(path.read_text()), indent=2)
+        path.write_text(text, encoding, newline="\r\n")
     assert_loads(sharded)
 
 
@@ -106,6 +105,12 @@ def test_a_missing_file_is_an_os_error(sharded, file, has_index):
         (sharded / INDEX).unlink()
     with pytest.raises(FileNotFoundError, match=file):
         load(sharded)
+
+
+@pytest.mark.parametrize("place", ["publisher/model", SHARDS[0], ".."])
+def test_a_path_that_is_not_the_folder_is_told_what_to_pass(sharded, place):
+    with pytest.raises(FileNotFoundError, match="Pass the local folder"):
+        load(sharded / place)
 
 
 def test_a_folder_without_safetensors_is_an_os_error(tmp_path):

@@ -79,10 +79,12 @@ def assert_is_product(found, x, values):
 
 
 def test_one_line_multiplies_by_every_format(way):
+    implementation = None if way == "plain" else "cuda"
     for name in sorted(set(KINDS) - {"gpt_oss"}):
         weight = load(FIXTURES / name)[WEIGHT]
         x = np.random.default_rng(0).normal(size=(3, weight.shape[1])).astype(jnp.bfloat16)
-        assert_is_product(lt.linear(x, weight.T), x, writers_values(name).T)
+        y = lt.linear(x, weight.T, implementation=implementation)
+        assert_is_product(y, x, writers_values(name).T)
 
 
 def test_the_experts_of_gpt_oss_go_into_ragged_dot(way):
@@ -283,17 +285,12 @@ def test_a_missing_or_misshapen_or_retyped_tensor_is_refused(tmp_path, name):
         if "input" in suffix:
             continue
         changes = [np.stack([tensor] * 3, -1), np.zeros(tensor.shape, np.uint16)]
-        for changed in changes:
-            with pytest.raises(ValueError, match=LAYER):
-                load(
-                    Checkpoint(original.settings, original.tensors | {suffix: changed}).save(
-                        tmp_path
-                    )
-                )
+        damaged = [original.tensors | {suffix: changed} for changed in changes]
         if suffix != ".g_idx" or "reordered" in KINDS[name]:
-            others = {key: x for key, x in original.tensors.items() if key != suffix}
+            damaged.append({key: x for key, x in original.tensors.items() if key != suffix})
+        for tensors in damaged:
             with pytest.raises(ValueError, match=LAYER):
-                load(Checkpoint(original.settings, others).save(tmp_path))
+                load(Checkpoint(original.settings, tensors).save(tmp_path))
 
 
 @pytest.mark.parametrize("name", ["awq", "ct_int4", "fp8_block", "gpt_oss"])

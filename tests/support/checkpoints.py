@@ -20,6 +20,10 @@ def writers_values(name):
         return stored["values"].astype(getattr(jnp, str(stored["dtype"])))
 
 
+def _as_array(data, dtype, shape):
+    return np.frombuffer(data, getattr(jnp, _TYPES[dtype])).reshape(shape)
+
+
 def save_tensors(path, tensors):
     safetensors.numpy.save_file({k: np.asarray(x, order="C") for k, x in tensors.items()}, path)
 
@@ -35,12 +39,7 @@ class Checkpoint:
     def of(name):
         config = json.loads((FIXTURES / name / "config.json").read_text())
         stored = safetensors.deserialize((FIXTURES / name / "model.safetensors").read_bytes())
-        tensors = {
-            key.removeprefix(LAYER): np.frombuffer(
-                x["data"], getattr(jnp, _TYPES[x["dtype"]])
-            ).reshape(x["shape"])
-            for key, x in stored
-        }
+        tensors = {key.removeprefix(LAYER): _as_array(**x) for key, x in stored}
         return Checkpoint(config["quantization_config"], tensors)
 
     @property
