@@ -12,6 +12,7 @@ import pytest
 
 pytest.importorskip("safetensors")
 
+import jax_ltgemm as lt
 from examples import serve
 
 DECODERS = Path(__file__).parents[1] / "fixtures" / "decoders"
@@ -23,8 +24,8 @@ def on_the_cpu():
         yield
 
 
-def read(name):
-    config = serve.read_config(DECODERS / name, "float32")
+def read(name, dtype="float32"):
+    config = serve.read_config(DECODERS / name, dtype)
     with np.load(DECODERS / name / "logits.npz") as stored:
         return serve.read_params(DECODERS / name, config), config, *stored.values()
 
@@ -38,6 +39,17 @@ def test_the_logits_are_those_of_transformers(name):
     params, config, tokens, want = read(name)
     assert len(params["layers"]) == (2 if name == "int4" else 1)
     np.testing.assert_allclose(logits_of(params, config, tokens), want, atol=1e-4)
+
+
+def test_quantised_layers_reach_our_kernels_through_convert(way):
+    params, config, tokens, want = read("int4", "bfloat16")
+    error = logits_of(params, config, tokens) - want
+    assert np.linalg.norm(error) < 0.03 * np.linalg.norm(want)
+
+    products = lt.explain(lambda params: logits_of(params, config, tokens), params)
+    routes = [product.implementation for product in products if "uint4" in product.dtypes]
+    # Each stack is listed once. The first has an unquantised projection, and the head is quantised.
+    assert routes == ["kernel"] * (6 + 7 + 1)
 
 
 def test_generating_with_the_cache_picks_what_a_whole_pass_would():
