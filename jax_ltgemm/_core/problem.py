@@ -74,6 +74,7 @@ class Problem:
         weight_only: `b` is a frozen weight in few bits, and `a` is not quantised. The `WEIGHT`
             operands then stay together, in derivatives too, so that no widened weight is saved.
         out_partition: The explicit mesh axes that shard each of the result's labels.
+        for_export: It is being lowered for `jax.export`.
     """
 
     out_axes: str
@@ -93,6 +94,7 @@ class Problem:
     weight_only: bool = False
     out_partition: tuple[tuple[str, tuple[str, ...]], ...] = ()
     purpose: Purpose = Purpose.AS_CALLED
+    for_export: bool = False
 
     @property
     def arithmetic(self) -> Arithmetic:

@@ -1,6 +1,5 @@
 """What the tests of `convert` share."""
 
-
 import jax
 import jax.numpy as jnp
 import numpy as np

@@ -16,7 +16,7 @@ from tests.conftest import planner_on_the_cpu
 from tests.support import emulated_cublaslt
 from tests.support.derivatives import assert_same_function, plain, with_gradients
 from tests.support.lowered import lower, spec
-from tests.support.oracle import BF16, E4M3, assert_right, bias_of, integers, normal
+from tests.support.oracle import BF16, E4M3, F32, I8, assert_right, bias_of, integers, normal
 
 POLICIES = [
     policies.dots_saveable,
@@ -100,6 +100,41 @@ def test_an_export_keeps_the_calls_of_the_product_and_its_gradients():
     exported = export_layer(["cuda", "cpu"])
     assert exported.mlir_module().count(f"@{cublaslt_call.TARGET}") == 1
     assert exported.vjp().mlir_module().count(f"@{cublaslt_call.TARGET}") == 3
+
+
+def exported_targets(function, *arguments):
+    targets = "matmul", "quantize", "kernel_grouped", "kernel_weight_only"
+    checks = [jax.export.DisabledSafetyCheck.custom_call(f"ltgemm_{x}_v1") for x in targets]
+    exporter = jax.export.export(jax.jit(function), platforms=["cuda"], disabled_checks=checks)
+    return set(re.findall(r"@ltgemm_(\w+)_v1", exporter(*arguments).mlir_module()))
+
+
+def scaled(a, b, scale, **options):
+    return lt.gemm(a, b, a_scale=scale, b_scale=scale.mT, **options)
+
+
+FROZEN = lt.Quantized(spec((256, 256), E4M3), spec((256, 1), F32), transposed=True)
+WITH_A_KERNEL = {
+    "frozen": (lt.linear, spec((4, 256), BF16), FROZEN),
+    "recipe": (functools.partial(lt.linear, recipe="fp8_row"), spec((4, 256), BF16), FROZEN),
+    "gate": (lt.gated_mlp, *[spec((8192, 8192), BF16)] * 4),
+    "int8": (scaled, *[spec((4096, 4096), I8)] * 2, spec((4096, 1), F32)),
+    "batch": (scaled, *[spec((16, 256, 256), E4M3)] * 2, spec((16, 256, 1), F32)),
+}
+
+
+@pytest.mark.parametrize("case", WITH_A_KERNEL)
+def test_an_export_has_our_kernels_only_if_it_asks_for_them(case):
+    function, *arguments = WITH_A_KERNEL[case]
+    assert "@ltgemm_kernel" in lower(function, *arguments).text
+    assert exported_targets(function, *arguments) <= {"matmul", "quantize"}
+    insisting = exported_targets(functools.partial(function, implementation="cuda"), *arguments)
+    assert insisting & {"kernel_grouped", "kernel_weight_only"}
+
+
+def test_an_export_with_a_packed_weight_has_its_kernel():
+    packed = jax.eval_shape(lt.pack, spec((256, 256), BF16))
+    assert exported_targets(lt.linear, spec((4, 256), BF16), packed) == {"kernel_weight_only"}
 
 
 def test_the_plans_for_a_symbolic_m_are_right():
