@@ -21,6 +21,7 @@ from jax_ltgemm._fp8.recipe import RecipeLike, check_weight
 from jax_ltgemm._quantize.frozen import Frozen, Weight, as_weight
 from jax_ltgemm._ragged import groups, reference
 from jax_ltgemm._ragged.permute import permute
+from jax_ltgemm._ragged.sharded import on_automatic_axes
 from jax_ltgemm._sharding import meshes
 
 
@@ -85,9 +86,8 @@ def moe(
     if mesh is None:
         return layer(*arrays)
     # Sorting tokens has no sharding in JAX's types, so XLA chooses the shardings within.
-    with jax.sharding.use_abstract_mesh(mesh):
-        automatic = jax.sharding.auto_axes(layer, axes=mesh.explicit_axes)
-        return automatic(*arrays, out_sharding=jax.typeof(x).sharding.spec)
+    spec, stateless = jax.typeof(x).sharding.spec, is_stateless(options.activation)
+    return on_automatic_axes(layer, arrays, mesh, spec, may_recompute=stateless)
 
 
 def _check_matrices(name: str, w: ArrayLike | Frozen, options: Options) -> Weight:

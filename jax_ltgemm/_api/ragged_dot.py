@@ -200,4 +200,4 @@ def _with_other_types(
         implementation=None,
         tuning=None,
     )
-    return reference.by_tiles(dot, problem, operands)[0]
+    return reference.by_tiles(dot, problem, operands, differentiable=True)[0]

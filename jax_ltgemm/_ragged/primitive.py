@@ -31,6 +31,7 @@ from jax_ltgemm._gemm.primitive import bind_labelled, result_types
 from jax_ltgemm._quantize.primitive import refuse_derivative
 from jax_ltgemm._ragged import derivatives, groups, lowering
 from jax_ltgemm._ragged.permute import batch_first, permute
+from jax_ltgemm._ragged.sharded import on_automatic_axes
 from jax_ltgemm._sharding import meshes
 from jax_ltgemm._sharding.partition import spec_of
 
@@ -90,9 +91,8 @@ def _ragged_batch(
     batch_spec = jax.typeof(next(iter(mapped.values()))).sharding.spec[0]
     spec = PartitionSpec(batch_spec, *spec_of(problem.out_axes, dict(problem.out_partition)))
     unpartitioned = functools.partial(rule, dataclasses.replace(problem, out_partition=()), recipe)
-    with jax.sharding.use_abstract_mesh(mesh):
-        automatic = jax.sharding.auto_axes(unpartitioned, axes=mesh.explicit_axes)
-        results = automatic(operands, mapped, out_sharding=[spec] * len(problem.results))
+    specs = [spec] * len(problem.results)
+    results = on_automatic_axes(unpartitioned, (operands, mapped), mesh, specs)
     return results, [0] * len(results)
 
 

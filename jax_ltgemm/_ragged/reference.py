@@ -60,8 +60,14 @@ def scaled_gate(
     return ((activation(gate) if activation else gate) * up * scale.astype(dtype)).astype(out_dtype)
 
 
-def by_tiles(multiply: Evaluate, problem: Problem, operands: Operands) -> list[jax.Array]:
-    """Loops over tiles of rows that each lie in one group, and gives `multiply` a dense product."""
+def by_tiles(
+    multiply: Evaluate, problem: Problem, operands: Operands, *, differentiable: bool = False
+) -> list[jax.Array]:
+    """Loops over tiles of rows that each lie in one group, and gives `multiply` a dense product.
+
+    A tile may run on into the next group. Those rows are zeroed in the operands if they would be
+    summed, as they are with a ragged K, or when JAX differentiates the loop itself.
+    """
     sizes = {**sizes_of(operands), "e": group_count(operands)}
     rows, ragged_k = sizes["m"], has_ragged_k(problem)
     shape = [sizes[label] for label in problem.out_axes]
@@ -90,7 +96,7 @@ def by_tiles(multiply: Evaluate, problem: Problem, operands: Operands) -> list[j
         def part(x: Labelled) -> Labelled:
             if "m" in x.axes:
                 array = lax.dynamic_slice_in_dim(x.array, first_row, height)
-                return x.with_array(keep_own_rows(array) if ragged_k else array)
+                return x.with_array(keep_own_rows(array) if ragged_k or differentiable else array)
             if x.axes.startswith("e"):
                 array = lax.dynamic_index_in_dim(x.array, group, keepdims=False)
                 return dataclasses.replace(x, array=array, axes=x.axes[1:])

@@ -204,6 +204,21 @@ def test_expert_parallelism(body, tokens):
     assert_near(got, expected(g, experts, arrays), tolerance=1e-2)
 
 
+@uses_host_devices
+def test_expert_parallelism_beside_an_explicit_axis_for_the_tokens():
+    g, experts, arrays = layer((16,), F32)
+    mesh = jax.make_mesh((2, 4), ("tokens", "experts"), devices=jax.devices("cpu"))
+    in_specs = (P(),) * 3 + (P("experts"),) * 3
+    with jax.set_mesh(mesh):
+        specs = [P("tokens")] * 4 + [P("experts")] * 3
+        cotangent, choices, *sharded = put(mesh, [g, experts, *arrays], specs)
+        function = jax.shard_map(
+            with_psum, in_specs=in_specs, out_specs=P(), axis_names={"experts"}
+        )
+        got = both_passes(function, cotangent, choices, sharded)
+    assert_near(got, expected(g, experts, arrays))
+
+
 @pytest.mark.parametrize(
     ("index", "spoil", "error", "message"),
     [

@@ -115,6 +115,23 @@ def test_nan_reaches_no_other_group(way):
     assert_equal_once_rounded((out, dlhs, drhs), want)
 
 
+@pytest.mark.parametrize("transposed", [False, True])
+def test_nan_reaches_no_other_gradient_in_a_type_that_gemm_lacks(transposed):
+    (lhs, rhs, g), sizes = problem(20, 3, 7, 4, F32), np.array([3, 0, 9, 5])
+    lhs, rhs = (np.sign(x).astype("float8_e4m3fnuz") for x in (lhs, rhs))
+    g = np.sign(g)
+    want = oracle.gradients(lhs, rhs, sizes, g)
+    lhs[:3] = lhs[17:] = g[17:] = rhs[:2] = np.nan
+
+    def product(lhs, rhs):
+        rhs = rhs.mT if transposed else rhs
+        return lt.ragged_dot(lhs, rhs, sizes, None, F32, transpose_rhs=transposed)
+
+    with jax.default_device(jax.devices("cpu")[0]):
+        _, dlhs, drhs = jax.jit(functools.partial(step, product))(g, lhs, rhs)
+    assert_equal_once_rounded((dlhs[3:], drhs[1:]), (want[0][3:], want[1][1:]))
+
+
 @pytest.mark.parametrize("activation", [None, "relu", "gelu", "silu", jnp.cos])
 def test_bias_and_activation(way, activation):
     (lhs, rhs, g), sizes = problem(200, 264, 24, 3), np.array([70, 0, 110])
@@ -232,7 +249,7 @@ def test_three_kernels_and_no_copy(transposed):
 
 def test_explain_says_why_a_product_is_a_loop():
     (record,) = lt.explain(lt.ragged_dot, spec((256, 64), F32), spec((4, 64, 48), F32), GROUPS)
-    assert record.implementation == "cublaslt" and "only 16-bit and FP8" in record.reason
+    assert record.implementation == "cublaslt" and "only 16-bit and 8-bit" in record.reason
     for name in ("cublaslt", "xla"):
         (record,) = lt.explain(lt.ragged_dot, LHS, RHS, GROUPS, implementation=name)
         assert record.implementation == name

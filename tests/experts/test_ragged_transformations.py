@@ -187,3 +187,23 @@ def test_shard_map_with_an_offset_for_each_device(on_host_devices):
     assert_close(
         got, (oracle.ragged_dot(lhs, rhs, sizes), *oracle.gradients(lhs, rhs, sizes, g)[:2])
     )
+
+
+def test_the_gradient_of_vmap_under_a_shard_map_that_leaves_an_axis_explicit(on_host_devices):
+    (lhs, rhs, g), mesh = problem(64, 16, 24, 8, F32), mesh_of(EXPLICIT)
+    sizes = uneven_sizes(8, 15)
+
+    @functools.partial(jax.shard_map, in_specs=(P(), P("y")), out_specs=P(), axis_names={"y"})
+    def product(lhs, rhs):
+        offset = 4 * jax.lax.axis_index("y")
+        own = jax.vmap(lambda x: lt.ragged_dot(x, rhs, sizes, group_offset=offset))(lhs)
+        return jax.lax.psum(own, "y")
+
+    lhs, g = lhs.reshape(4, 16, -1), g.reshape(4, 16, -1)
+    with jax.set_mesh(mesh):
+        arrays = put(mesh, [g, lhs, rhs], [P("x"), P("x"), P("y")])
+        _, dlhs, drhs = jax.jit(functools.partial(step, product))(*arrays)
+    want = [oracle.gradients(x, rhs, sizes, each) for x, each in zip(lhs, g, strict=True)]
+    assert_equal_once_rounded(
+        (dlhs, drhs), (np.stack([each[0] for each in want]), sum(each[1] for each in want))
+    )
