@@ -16,7 +16,7 @@ from jax_ltgemm._api.run import run
 from jax_ltgemm._core.activations import ActivationLike
 from jax_ltgemm._core.axes import Labelled, check_lengths
 from jax_ltgemm._core.checks import as_array, as_operand, check_flags
-from jax_ltgemm._core.dtypes import as_weakly_typed
+from jax_ltgemm._core.dtypes import COMPLEX, as_weakly_typed, at_least_f32
 from jax_ltgemm._core.problem import Implementation, Operands, Problem
 from jax_ltgemm._fp8.recipe import RecipeLike, check_weight
 from jax_ltgemm._quantize.frozen import Frozen, Weight, as_weight, reorder, with_weight
@@ -179,7 +179,15 @@ def _bounds(group_sizes: Any, group_offset: Any, rows: int, count: int) -> jax.A
 def _with_other_types(
     lhs: jax.Array, rhs: Labelled, bounds: jax.Array, dtype: Any, options: Options
 ) -> jax.Array:
-    """Multiplies types that `gemm` lacks, such as int32, with a loop of `lax.dot_general`."""
+    """Multiplies types that `gemm` lacks, such as int32."""
+    if jnp.issubdtype(dtype, jnp.inexact):
+        # Derivatives need the primitive, so the operands take a type that it has.
+        a, b = (
+            x if jnp.issubdtype(x.dtype, jnp.inexact) else x.astype(dtype) for x in (lhs, rhs.array)
+        )
+        wide = at_least_f32(a.dtype, b.dtype, dtype)
+        out = run_ragged(ragged_product(a.astype(wide), b.astype(wide), bounds, options, rhs.axes))
+        return out if dtype in COMPLEX else out.real
 
     def dot(problem: Problem, tile: Operands) -> list[jax.Array]:
         dimensions = ((1,), (tile["b"].axes.index("k"),)), ((), ())
@@ -200,4 +208,4 @@ def _with_other_types(
         implementation=None,
         tuning=None,
     )
-    return reference.by_tiles(dot, problem, operands, differentiable=True)[0]
+    return reference.by_tiles(dot, problem, operands)[0]

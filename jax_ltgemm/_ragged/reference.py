@@ -60,14 +60,8 @@ def scaled_gate(
     return ((activation(gate) if activation else gate) * up * scale.astype(dtype)).astype(out_dtype)
 
 
-def by_tiles(
-    multiply: Evaluate, problem: Problem, operands: Operands, *, differentiable: bool = False
-) -> list[jax.Array]:
-    """Loops over tiles of rows that each lie in one group, and gives `multiply` a dense product.
-
-    A tile may run on into the next group. Those rows are zeroed in the operands if they would be
-    summed, as they are with a ragged K, or when JAX differentiates the loop itself.
-    """
+def by_tiles(multiply: Evaluate, problem: Problem, operands: Operands) -> list[jax.Array]:
+    """Loops over tiles of rows that each lie in one group, and gives `multiply` a dense product."""
     sizes = {**sizes_of(operands), "e": group_count(operands)}
     rows, ragged_k = sizes["m"], has_ragged_k(problem)
     shape = [sizes[label] for label in problem.out_axes]
@@ -85,6 +79,10 @@ def by_tiles(
     dense = dataclasses.replace(
         problem, out_axes=problem.out_axes.replace("e", ""), out_dtype=sum_dtype, out_partition=()
     )
+    # On the CPU, JAX 0.10 copies a whole array to update a part of it, if the type is bfloat16 or
+    # FP8. So the loop holds the bits of a narrow type as integers.
+    is_narrow = not ragged_k and sum_dtype.itemsize < 4 and jnp.issubdtype(sum_dtype, jnp.floating)
+    held_dtype = jnp.dtype(f"uint{8 * sum_dtype.itemsize}") if is_narrow else sum_dtype
 
     def step(out: jax.Array, tile: tuple[jax.Array, ...]) -> tuple[jax.Array, None]:
         group, first_row, row_count = tile
@@ -96,7 +94,7 @@ def by_tiles(
         def part(x: Labelled) -> Labelled:
             if "m" in x.axes:
                 array = lax.dynamic_slice_in_dim(x.array, first_row, height)
-                return x.with_array(keep_own_rows(array) if ragged_k or differentiable else array)
+                return x.with_array(keep_own_rows(array) if ragged_k else array)
             if x.axes.startswith("e"):
                 array = lax.dynamic_index_in_dim(x.array, group, keepdims=False)
                 return dataclasses.replace(x, array=array, axes=x.axes[1:])
@@ -107,13 +105,14 @@ def by_tiles(
             total = lax.dynamic_index_in_dim(out, group, keepdims=False) + product
             return lax.dynamic_update_index_in_dim(out, total, group, 0), None
         # Tiles come in order, so the zeros past this group's end are overwritten by the next.
-        return lax.dynamic_update_slice_in_dim(out, keep_own_rows(product), first_row, 0), None
+        own = keep_own_rows(product).view(held_dtype)
+        return lax.dynamic_update_slice_in_dim(out, own, first_row, 0), None
 
     start = jnp.zeros_like(
-        operands["a"].array, sum_dtype, shape if ragged_k else [rows + height, shape[1]]
+        operands["a"].array, held_dtype, shape if ragged_k else [rows + height, shape[1]]
     )
     out, _ = lax.scan(step, start, _list_tiles(operands["bounds"].array, rows, height))
-    return [out.astype(problem.out_dtype) if ragged_k else out[:rows]]
+    return [out.astype(problem.out_dtype) if ragged_k else out[:rows].view(sum_dtype)]
 
 
 def _tile_height(rows: Size, count: Size) -> int:

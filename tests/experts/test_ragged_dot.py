@@ -263,6 +263,15 @@ def test_without_the_kernel_memory_does_not_grow_with_rows_times_groups():
     assert memory.temp_size_in_bytes < 3 * memory.argument_size_in_bytes
 
 
+def test_the_loop_updates_no_bfloat16_array_which_the_cpu_would_copy_for_each_tile():
+    def both(lhs, rhs, sizes):
+        return step(lambda *x: lt.ragged_dot(*x, sizes), lhs[:, :48], lhs, rhs)
+
+    text = jax.jit(both).trace(LHS, RHS, GROUPS).lower(lowering_platforms=("cpu",)).as_text()
+    updates = [line for line in text.splitlines() if "stablehlo.dynamic_update_slice" in line]
+    assert updates and not any("bf16" in line for line in updates)
+
+
 @pytest.mark.parametrize(
     ("change", "error", "message"),
     [
