@@ -79,6 +79,10 @@ def by_tiles(multiply: Evaluate, problem: Problem, operands: Operands) -> list[j
     dense = dataclasses.replace(
         problem, out_axes=problem.out_axes.replace("e", ""), out_dtype=sum_dtype, out_partition=()
     )
+    # On the CPU, JAX 0.10 copies a whole array to update a part of it, if the type is bfloat16 or
+    # FP8. So the loop holds the bits of a narrow type as integers.
+    is_narrow = not ragged_k and sum_dtype.itemsize < 4 and jnp.issubdtype(sum_dtype, jnp.floating)
+    held_dtype = jnp.dtype(f"uint{8 * sum_dtype.itemsize}") if is_narrow else sum_dtype
 
     def step(out: jax.Array, tile: tuple[jax.Array, ...]) -> tuple[jax.Array, None]:
         group, first_row, row_count = tile
@@ -101,13 +105,14 @@ def by_tiles(multiply: Evaluate, problem: Problem, operands: Operands) -> list[j
             total = lax.dynamic_index_in_dim(out, group, keepdims=False) + product
             return lax.dynamic_update_index_in_dim(out, total, group, 0), None
         # Tiles come in order, so the zeros past this group's end are overwritten by the next.
-        return lax.dynamic_update_slice_in_dim(out, keep_own_rows(product), first_row, 0), None
+        own = keep_own_rows(product).view(held_dtype)
+        return lax.dynamic_update_slice_in_dim(out, own, first_row, 0), None
 
     start = jnp.zeros_like(
-        operands["a"].array, sum_dtype, shape if ragged_k else [rows + height, shape[1]]
+        operands["a"].array, held_dtype, shape if ragged_k else [rows + height, shape[1]]
     )
     out, _ = lax.scan(step, start, _list_tiles(operands["bounds"].array, rows, height))
-    return [out.astype(problem.out_dtype) if ragged_k else out[:rows]]
+    return [out.astype(problem.out_dtype) if ragged_k else out[:rows].view(sum_dtype)]
 
 
 def _tile_height(rows: Size, count: Size) -> int:
