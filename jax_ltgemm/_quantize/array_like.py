@@ -1,10 +1,14 @@
 """What `Quantized` and `Packed` share: named tuples that stand for an array, and are not one."""
 
+from collections.abc import Callable
 from typing import Any, NoReturn
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import NamedSharding, PartitionSpec
+
+from jax_ltgemm._sharding import meshes
 
 
 def transpose_matrix(weight: Any) -> Any:
@@ -38,6 +42,22 @@ def check_index(weight: Any, index: Any) -> Any:
     if isinstance(index, int | np.integer) and not -weight.shape[0] <= index < weight.shape[0]:
         raise IndexError(f"Index {index} is out of range for a {name} of shape {weight.shape}.")
     return index
+
+
+def compute_sharded(
+    spec: PartitionSpec, function: Callable[..., jax.Array], *args: Any
+) -> jax.Array:
+    """Calls a function that gathers or repeats, which JAX refuses along an explicit mesh axis.
+
+    On such a mesh XLA shards the function's steps, and its result has `spec`.
+    """
+    mesh = meshes.explicit_mesh(map(jax.typeof, jax.tree.leaves(args)))
+    if not mesh:
+        return function(*args)
+    sharding = NamedSharding(mesh, spec)
+    with jax.sharding.use_abstract_mesh(mesh):
+        automatic = jax.sharding.auto_axes(function, axes=mesh.explicit_axes, out_sharding=sharding)
+        return automatic(*args)
 
 
 def refuse_arithmetic(cls: Any) -> None:

@@ -1,5 +1,6 @@
 """A frozen weight, which is a `Quantized` or a `Packed`, as the operands of a product."""
 
+import functools
 from typing import Any
 
 import jax
@@ -8,7 +9,7 @@ import jax.numpy as jnp
 from jax_ltgemm._core.axes import UNIT, Labelled, label_sizes
 from jax_ltgemm._core.checks import as_operand, check_quantizable
 from jax_ltgemm._core.problem import Operands
-from jax_ltgemm._quantize import packed
+from jax_ltgemm._quantize import array_like, packed
 from jax_ltgemm._quantize.packed import Packed
 from jax_ltgemm._quantize.quantized import Quantized, as_scaled, check_quantized
 
@@ -42,4 +43,6 @@ def with_weight(a: Labelled, weight: Weight, axes: str) -> Operands:
 
 
 def reorder(x: jax.Array, permutations: jax.Array, axis: int) -> jax.Array:
-    return jnp.take_along_axis(x, permutations, axis, mode="promise_in_bounds")
+    """If `shard_map` has split the axis, indices leave the shard, and give NaN."""
+    take = functools.partial(jnp.take_along_axis, axis=axis, mode="fill")
+    return array_like.compute_sharded(jax.typeof(x).sharding.spec, take, x, permutations)

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import PartitionSpec
 from jax.tree_util import GetAttrKey
 from jax.typing import ArrayLike, DTypeLike
 
@@ -31,9 +32,13 @@ class Packed(NamedTuple):
     """A weight `[..., K, N]` in 4 or 8 bits, which stands for `(codes - zero_point) * scale`.
 
     Make one with `pack`, `Packed.from_codes` or `checkpoints.load`. It is a pytree whose leaves
-    are private, and the same on every platform. They all have the weight's rank and orientation
-    `[..., K, N]`, so one `PartitionSpec` shards them all. It has no arithmetic. `w[i]` picks along
-    the first axis of a stack. That it is also a tuple is not part of its interface.
+    are private, and the same on every platform. They all have the axes `[..., K, N]`, with the
+    inputs before the outputs, even after `.T` and in a loaded weight of shape `[out, in]`. So one
+    `PartitionSpec` shards them all, except along a leaf's axis of length 1, which must stay whole.
+    K can be sharded only in whole groups, and not at all if its rows are reordered (`desc_act`).
+
+    It has no arithmetic. `w[i]` picks along the first axis of a stack. That it is also a tuple is
+    not part of its interface.
     """
 
     words: Any  # uint32 [..., ceil(K / codes in a word), N]
@@ -204,8 +209,15 @@ _pack_words = jax.jit(Packing.pack, static_argnums=0, inline=True)
 
 @functools.partial(jax.jit, static_argnums=1, inline=True)
 def _dequantize(weight: Packed, dtype: np.dtype) -> jax.Array:
-    operands = as_operands(weight._replace(transposed=False), batch_labels(weight.ndim - 2) + "kn")
-    values = reference.widen_weight(operands, dtype)["b"].array
-    if weight.order is not None:
-        values = jnp.take_along_axis(values, jnp.argsort(weight.order, -2), -2)
+    def widen(stored: Packed) -> jax.Array:
+        operands = as_operands(stored, batch_labels(stored.ndim - 2) + "kn")
+        values = reference.widen_weight(operands, dtype)["b"].array
+        if stored.order is None:
+            return values
+        return jnp.take_along_axis(values, jnp.argsort(stored.order, -2), -2)
+
+    # Without its padding, K may not be a multiple of the number of shards.
+    *stack, k, n = jax.typeof(weight.words).sharding.spec
+    spec = PartitionSpec(*stack, None if weight.padding else k, n)
+    values = array_like.compute_sharded(spec, widen, weight._replace(transposed=False))
     return values.mT if weight.transposed else values

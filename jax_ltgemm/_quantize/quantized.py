@@ -58,13 +58,11 @@ class Quantized(NamedTuple):
         return array_like.transpose_stack(self)
 
     def __getitem__(self, index: Any) -> "Quantized":
-        index, scale = (
-            array_like.check_index(self, index),
-            _with_rank_of_data(self.scale, self.data),
-        )
+        index = array_like.check_index(self, index)
+        scale = _with_rank_of_data(self.scale, self.data)
         if scale.ndim == self.ndim:
             scale = jnp.broadcast_to(scale, self.shape[:1] + scale.shape[1:])[index]
-        return Quantized(self.data[index], scale, self.transposed)
+        return Quantized(jnp.asarray(self.data)[index], scale, self.transposed)
 
     def dequantize(self, dtype: DTypeLike = jnp.float32) -> jax.Array:
         """Computes the array that it stands for."""

@@ -76,6 +76,8 @@ def test_stacks_are_indexed_scanned_and_mapped(make):
     stack, x = jax.tree.map(lambda *a: jnp.stack(a), *ws), small_integers((2, 40), np.float32)
     np.testing.assert_array_equal(stack[-2].T.dequantize(), values[1].T)
     np.testing.assert_array_equal(stack[1:].dequantize(), values[1:])
+    from_the_host = jax.jit(lambda i: jax.device_get(stack)[i].dequantize())
+    np.testing.assert_array_equal(from_the_host(2), values[2])
     assert_rounds_to(jax.lax.map(lambda w: lt.linear(x, w), stack), x @ np.stack(values))
     assert_rounds_to(jax.vmap(lambda w: lt.linear(x, w))(stack), x @ np.stack(values))
     with pytest.raises(ValueError, match="mT"):
@@ -113,7 +115,45 @@ def test_a_sharded_weight_stays_sharded(on_host_devices, axis_type, spec):
             assert leaf.sharding.is_equivalent_to(NamedSharding(mesh, spec), 2)
         out_sharding = P() if axis_type == AxisType.Explicit else None
         found = jax.jit(lambda x, w: lt.linear(x, w, out_sharding=out_sharding))(x, w)
+        widened = w.dequantize()
     assert_rounds_to(found, x.astype(np.float32) @ values)
+    np.testing.assert_array_equal(widened, values)
+    assert widened.sharding.is_equivalent_to(NamedSharding(mesh, spec), 2)
+
+
+def test_a_sharded_weight_with_a_partial_word_is_dequantised():
+    mesh = jax.make_mesh((2,), ("x",), (AxisType.Explicit,), devices=jax.devices("cpu")[:2])
+    w, values = packed((63, 8), group_size=32)
+    w = jax.device_put(w, NamedSharding(mesh, P("x")))
+    np.testing.assert_array_equal(w.T.dequantize(), values.T)
+
+
+def reordered(shape):
+    """A weight whose rows are stored in reverse."""
+    w, values = packed(shape, group_size=32)
+    return w._replace(order=jnp.arange(shape[0])[::-1, None]), values[::-1]
+
+
+def test_a_reordered_weight_takes_an_input_that_is_sharded_along_k(on_host_devices):
+    mesh = jax.make_mesh((2,), ("x",), (AxisType.Explicit,), devices=jax.devices("cpu")[:2])
+    (w, values), x = reordered((64, 8)), small_integers((4, 64), np.float32)
+    with jax.set_mesh(mesh):
+        layer = jax.jit(lambda x: lt.linear(x, w, out_sharding=P()))
+        y, backward = jax.vjp(layer, jax.device_put(x, P(None, "x")))
+        (gradient,) = backward(jnp.ones_like(y))
+    assert_rounds_to(y, x @ values)
+    assert_rounds_to(gradient, np.ones(y.shape) @ values.T)
+
+
+def test_a_reordered_weight_that_shard_map_splits_along_k_gives_nan(on_host_devices):
+    mesh = jax.make_mesh((2,), ("x",), (AxisType.Auto,), devices=jax.devices("cpu")[:2])
+
+    @jax.jit
+    @jax.shard_map(mesh=mesh, in_specs=(P(None, "x"), P("x")), out_specs=P())
+    def layer(x, w):
+        return jax.lax.psum(lt.linear(x, w), "x")
+
+    assert np.isnan(layer(small_integers((4, 64), np.float32), reordered((64, 8))[0])).all()
 
 
 @pytest.mark.parametrize(
