@@ -51,9 +51,10 @@ def einsum(
     # jnp.einsum takes only arrays, and may swap them before it calls its hook. So when it matters
     # which is the weight, we use its parser alone.
     if len(operands) != 2 or not isinstance(subscripts, str):
+        first = repr(subscripts) if isinstance(subscripts, str) else "no string"
         raise ValueError(
             "With a recipe or a frozen weight, einsum takes a string and two operands, but it got "
-            f"{subscripts!r} and {len(operands)}. Make one call for each product."
+            f"{first} and {len(operands)}. Make one call for each product."
         )
     x, w = (each if isinstance(each, Frozen) else as_array("An operand", each) for each in operands)
     x_axes, w_axes, out_axes = parse(subscripts, x.shape, w.shape)

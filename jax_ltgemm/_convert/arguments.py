@@ -44,9 +44,9 @@ class Separated(NamedTuple):
 
 
 def separate(tree: Any) -> Separated:
-    leaves, structure = jax.tree.flatten(tree, _is_frozen)
-    rest = tuple(None if isinstance(x, _TRACED) else (x, type(x)) for x in leaves)
-    return Separated([x for x in leaves if isinstance(x, _TRACED)], Static(structure, rest))
+    leaves, structure = jax.tree.flatten(tree, is_frozen)
+    rest = tuple(None if _is_traced(x) else (x, type(x)) for x in leaves)
+    return Separated([x for x in leaves if _is_traced(x)], Static(structure, rest))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -95,10 +95,10 @@ def flatten(args: Any, kwargs: Any) -> tuple[list[Any], Signature, list[Any]]:
     node_paths = [path for path, x in pairs if isinstance(x, node_types)]
     paths = [
         (*node_paths[path[0].key], *map(_as_attribute, path[1:]))
-        for path, x in jax.tree.leaves_with_path(state, _is_frozen)
-        if isinstance(x, _TRACED)
+        for path, x in jax.tree.leaves_with_path(state, is_frozen)
+        if _is_traced(x)
     ]
-    paths += [path for path, x in pairs if isinstance(x, _TRACED) and not isinstance(x, node_types)]
+    paths += [path for path, x in pairs if _is_traced(x) and not isinstance(x, node_types)]
     names = tuple(keystr(path[1:]) for path in paths)
     positions = tuple(None if path[0].idx else path[1].idx for path in paths)
     return arrays, Signature(static, tree, is_node, graph, names, positions), nodes
@@ -131,7 +131,7 @@ def trace(
     """Each frozen weight that `as_is` does not name is a `View`, which `fn` sees as an array."""
     inputs, sources, types = list[Any](), list[int](), []
     for index, (name, array) in enumerate(zip(signature.names, arrays, strict=True)):
-        value = _as_view(name, array) if _is_frozen(array) and name not in as_is else array
+        value = _as_view(name, array) if is_frozen(array) and name not in as_is else array
         is_view = isinstance(value, View)
         leaves = [value] if is_view else jax.tree.leaves(value)
         inputs += leaves
@@ -183,8 +183,14 @@ def _as_attribute(key: Any) -> Any:
     return jax.tree_util.GetAttrKey(key.key) if is_name else key
 
 
-def _is_frozen(value: Any) -> bool:
+def is_frozen(value: Any) -> bool:
     return isinstance(value, AnyFrozen)
+
+
+def _is_traced(value: Any) -> bool:
+    """JAX has no type for NumPy's strings, objects and dates, which a batch may carry along."""
+    is_foreign = isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "SUTOMm"
+    return isinstance(value, _TRACED) and not is_foreign
 
 
 def _nnx() -> Any:

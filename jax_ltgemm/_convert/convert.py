@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import operator
+import sys
 import warnings
 from collections.abc import Callable, Container, Sequence
 from typing import Any, ParamSpec, TypeVar
@@ -30,7 +31,8 @@ _NOTHING_PICKED = (
 )
 _WEIGHTS_IN_FN = (
     "fn is a model that holds arrays, but jax_ltgemm.convert finds weights only in the arguments. "
-    "Pass the model as one: convert(lambda model, x: model(x))(model, x)."
+    "Pass the model as one: convert(lambda model, x: model(x))(model, x). In linen, convert "
+    "model.apply, and in Keras, model.stateless_call."
 )
 
 
@@ -44,7 +46,7 @@ def convert(
     """Returns `fn` with its products replaced by this library's, however they were written.
 
     A product's weight is the operand that comes from `argnums` through nothing but casts,
-    transposes, reshapes, slices and sharding constraints. A product with no weight, or with two, is
+    transposes, reshapes, slices and changes of sharding. A product with no weight, or with two, is
     left alone, and `explain` lists it. A `Quantized`, a `Packed` or a leaf from `quantize_weights`
     in any argument looks like an array to `fn`, and is a weight that stays in its few bits.
 
@@ -200,9 +202,14 @@ def _unchanged_frozen(
 
 
 def _is_a_model(fn: Any) -> bool:
-    """Whether it is a pytree of arrays, as NNX and Equinox models are, or a method of one."""
-    leaves = jax.tree.leaves(getattr(fn, "__self__", fn))
-    has_matrices = any(isinstance(x, jax.Array) and x.ndim > 1 for x in leaves)
+    """Whether it holds its own weights, or is a method of something that does."""
+    owner, name = getattr(fn, "__self__", fn), getattr(fn, "__name__", "")
+    if hasattr(type(owner), "stateless_call"):  # A Keras layer.
+        return not name.startswith("stateless_")
+    if (linen := sys.modules.get("flax.linen")) and isinstance(owner, linen.Module):
+        return owner.scope is not None and name != "apply"
+    # NNX and Equinox models are pytrees.
+    has_matrices = any(isinstance(x, jax.Array) and x.ndim > 1 for x in jax.tree.leaves(owner))
     return has_matrices and not isinstance(fn, functools.partial)
 
 

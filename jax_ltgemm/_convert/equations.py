@@ -12,6 +12,8 @@ from jax_ltgemm._core.precision import parse_precision
 Equation = Any  # A `JaxprEqn`, whose own annotations do not say that its operands have shapes.
 PRODUCTS = ("dot_general", "ragged_dot_general")
 RULES = ("custom_jvp_call", "custom_vjp_call")
+# These move each operand between devices or memories, to the result with the same index.
+TRANSFERS = ("device_put", "all_gather", "all_gather_invariant", "all_gather_reduced")
 FLOATS = (F64, F32, *SIXTEEN_BIT)
 
 

@@ -71,7 +71,7 @@ class Findings(NamedTuple):
     plan: Plan
     uses: list[Use]
     results: list[Origin | None]
-    passed_to_library: set[str]  # The frozen weights that reach a call of this library.
+    passed_to_library: set[str]  # The weights that reach a call of this library.
 
 
 def make_plan(
@@ -128,8 +128,9 @@ class _Planner:
                 results = _moved(eqn, operands[0])
             elif _is_ours(eqn):
                 self.factors += operands
-                origins = filter(None, (x.origin for x in operands))
-                self.passed_to_library.update(x.name for x in origins if x.is_frozen)
+                self.passed_to_library.update(_matrices_among(eqn, operands))
+            elif has_weight and name in equations.TRANSFERS:
+                results = list(map(_transferred, operands))
             elif name in PRODUCTS:
                 draft[index] = self._product(eqn, operands, results[0], _inside(scope, eqn))
             elif (has_products or has_weight) and equations.bodies_of(eqn):
@@ -242,6 +243,15 @@ def _is_ours(eqn: Equation) -> bool:
     return any(getattr(x, "name", None) in OWN_SCOPES for x in eqn.source_info.name_stack.stack)
 
 
+def _matrices_among(eqn: Equation, operands: Sequence[_Value]) -> list[str]:
+    """The names of the weights among the operands, without vectors such as biases."""
+    return [
+        x.origin.name
+        for x, var in zip(operands, eqn.invars, strict=True)
+        if x.origin and (x.origin.is_frozen or sum(size != 1 for size in var.aval.shape) > 1)
+    ]
+
+
 def _decide(draft: _Draft) -> Plan:
     return tuple((index, step) for index, decide in draft.items() if (step := decide()))
 
@@ -273,6 +283,11 @@ def _moved(eqn: Equation, value: _Value) -> list[_Value]:
         with contextlib.suppress(NoLayout):
             layouts = follow(origin.layout, eqn, [0] * len(eqn.invars))
     return [_Value(origin._replace(layout=layout)) for layout in layouts]
+
+
+def _transferred(value: _Value) -> _Value:
+    """A frozen weight is dequantised for a transfer, so only an array stays a weight."""
+    return _Value(None, [value]) if value.origin and value.origin.is_frozen else _opaque([value])[0]
 
 
 def _with_layout(value: _Value, change: Callable[[Layout], Layout]) -> _Value:

@@ -25,6 +25,12 @@ from jax_ltgemm._quantize.frozen import Frozen
 
 _Params = TypeVar("_Params")
 
+_HIDDEN_AXES = "it is reshaped, transferred or chosen in a way that hides its contracted axes"
+_PASSED_TO_LIBRARY = (
+    "quantize_weights leaves the arrays that fn passes to calls of jax_ltgemm as they are: {}. If "
+    "fn is a result of convert, pass the original function. Otherwise, use quantize or pack."
+)
+
 
 def quantize_weights(
     fn: Callable[..., Any],
@@ -47,30 +53,41 @@ def quantize_weights(
         where: As for `convert`. The integer formats are not recipes, so `None` then picks all.
 
     Warns:
-        UserWarning: If no weight is picked, and for each that stays as it is because its products
-            contract different axes.
+        UserWarning: If no weight is picked, for each that stays as it is because its products
+            contract different axes, and if `fn` passes weights to calls of this library.
     """
     check_function(fn)
     format = parse_format("format", format)
     policy, uses = Policy(recipe_of(format), check_where(where)), collections.defaultdict(list)
     arrays, signature, _ = arguments.flatten((params, *example_args), {})
     by_name = dict(zip(signature.names, arrays, strict=True))
+    passed_to_library = set[str]()
 
     def find_uses(arrays: list[Any]) -> None:
-        for use in trace_and_plan(fn, signature, arrays, {0}, policy)[1].uses:
+        _, findings = trace_and_plan(fn, signature, arrays, {0}, policy)
+        passed_to_library.update(findings.passed_to_library)
+        for use in findings.uses:
             if not use.origin.is_frozen:
                 uses[id(by_name[use.origin.name])].append(use)  # Tied weights are one object.
 
     jax.eval_shape(find_uses, arrays)
     stored, picked = {}, [each for each in uses.values() if any(x.is_picked for x in each)]
-    if not picked:
+    missed = [
+        name
+        for name, w in by_name.items()
+        if name in passed_to_library and id(w) not in uses and not arguments.is_frozen(w)
+    ]
+    if missed:
+        others = f" and {len(missed) - 1} more" if missed[1:] else ""
+        warnings.warn(_PASSED_TO_LIBRARY.format(missed[0] + others), stacklevel=2)
+    elif not picked:
         warnings.warn("quantize_weights picked no weight. Check `where`.", stacklevel=2)
     for its_uses in picked:
         name = its_uses[0].origin.name
         try:
             stored[id(by_name[name])] = _store(by_name[name], its_uses, format)
         except NoLayout as reason:
-            why = str(reason) or "it is reshaped or chosen in a way that hides its contracted axes"
+            why = str(reason) or _HIDDEN_AXES
             warnings.warn(f"quantize_weights leaves {name} as it is: {why}.", stacklevel=2)
     (params, *_), _, _ = signature.rebuild([stored.get(id(x), x) for x in arrays])
     return params

@@ -118,6 +118,8 @@ def test_a_symbolic_batch_can_be_exported():
 
 def test_bad_input():
     x, (w, _) = signs((32, 32)), int4((32, 32))
+    with pytest.raises(ValueError, match="but it got no string and 3"):
+        lt.einsum(np.ones((4, 4)), [0, 1], np.ones((4, 4)), [1, 2], recipe="fp8_row")
     with pytest.raises(ValueError, match=r"two operands, but it got .* and 3"):
         lt.einsum("ij,jk,kl", x, x, x, recipe="fp8_row")
     with pytest.raises(TypeError, match=r"first operand is a Packed.*activations first"):

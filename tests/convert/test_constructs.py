@@ -13,7 +13,7 @@ from jax.sharding import PartitionSpec as P
 
 import jax_ltgemm as lt
 from tests.support.converted import assert_same, everything, integers, notes, replaced, spec
-from tests.support.packed_oracle import packed
+from tests.support.packed_oracle import packed, quantized
 
 
 @jax.custom_vjp
@@ -222,3 +222,26 @@ def test_on_a_mesh_values_and_shardings_are_kept(kind):
         assert y.sharding.is_equivalent_to(z.sharding, y.ndim)
     for leaf in jax.tree.leaves(stored):
         assert leaf.addressable_shards[0].data.size == leaf.size // 2
+
+
+@pytest.mark.parametrize("transfer", ["all_gather", "device_put"])
+def test_a_weight_stays_one_when_it_is_transferred(transfer):
+    mesh = jax.make_mesh((2,), ("data",), (AxisType.Auto,), devices=jax.devices("cpu")[:2])
+
+    @jax.shard_map(mesh=mesh, in_specs=P("data"), out_specs=P("data"))
+    def gathered(w, x):
+        return x @ lax.all_gather(w, "data", tiled=True)
+
+    def placed(w, x):
+        return jnp.matmul(*jax.device_put((x, w), NamedSharding(mesh, P())))
+
+    fn = gathered if transfer == "all_gather" else placed
+    converted, x = lt.convert(fn, where=everything), integers(4, 32)
+    frozen, w = quantized((32, 8))
+    w = w.astype(np.float32)
+    with jax.set_mesh(mesh):
+        assert len(replaced(converted, w, x)) == 1
+        assert_same(with_gradient(converted, 0)(w, x), with_gradient(fn, 0)(w, x))
+        np.testing.assert_array_equal(converted(frozen, x), x @ w)
+        with pytest.warns(UserWarning, match="transferred"):
+            assert lt.quantize_weights(fn, w, x, format="int8") is w

@@ -1,6 +1,7 @@
 """Unmodified functions on frozen weights, and `quantize_weights`."""
 
 import re
+import warnings
 
 import jax
 import jax.numpy as jnp
@@ -192,6 +193,19 @@ def test_calls_of_this_library_keep_their_frozen_weights():
 
     (w, values), x = packed((8, 8), group_size=16), integers(4, 8)
     np.testing.assert_array_equal(lt.convert(also_as_an_array)(w, x), x @ values + values[:4])
+
+
+def test_weights_that_a_converted_function_hides_are_not_skipped_silently():
+    def fn(params, x):
+        x = lax.ragged_dot(x @ params["dense"], params["experts"], np.array([1, 3]))
+        return lt.linear(x, params["frozen"], params["bias"])
+
+    params = {"dense": normal(8, 8), "experts": normal(2, 8, 8), "bias": normal(8)}
+    params["frozen"] = quantized((8, 8))[0]
+    with pytest.warns(UserWarning, match=r"as they are: \[0\]\['experts'\]\. .* the original"):
+        lt.quantize_weights(lt.convert(fn), params, normal(4, 8), format="int8")
+    with warnings.catch_warnings(action="error"):
+        lt.quantize_weights(fn, params, normal(4, 8), format="int8")
 
 
 def tied_model(params, tokens):

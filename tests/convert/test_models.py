@@ -1,6 +1,7 @@
 """Whole models, as people write them, against their unconverted selves."""
 
 import functools
+import warnings
 
 import equinox as eqx
 import flax.linen as nn
@@ -171,6 +172,21 @@ def test_passing_the_model_itself_as_the_function_warns(name):
     _, params, _ = model(name)
     for fn in params, params.__call__:
         with pytest.warns(UserWarning, match="Pass the model as one"):
+            lt.convert(fn)
+
+
+def test_passing_a_bound_linen_module_or_a_keras_layer_warns():
+    class LikeKeras:
+        def __call__(self, x): ...
+
+        def stateless_call(self, trainable, non_trainable, x): ...
+
+    bound = nn.Dense(4, use_bias=False).bind({"params": {"kernel": jnp.ones((4, 4))}})
+    for fn in bound, bound.__call__, LikeKeras(), LikeKeras().__call__:
+        with pytest.warns(UserWarning, match="holds arrays"):
+            lt.convert(fn)
+    with warnings.catch_warnings(action="error"):
+        for fn in nn.Dense(4).apply, bound.apply, LikeKeras().stateless_call:
             lt.convert(fn)
 
 

@@ -232,6 +232,15 @@ def test_other_arguments_stay_static_and_each_signature_is_traced_once():
     assert converted.__name__ == "fn"
 
 
+def test_numpy_strings_stay_static():
+    converted = lt.convert(lambda w, batch: (batch["x"] @ w, batch["names"][1]), where=everything)
+    w, x = integers(4, 4), integers(2, 4)
+    for names in np.array(["a", "b"]), np.array(["c", "d"], object), list(np.array(["e", "f"])):
+        y, name = converted(w, {"x": x, "names": names})
+        np.testing.assert_array_equal(y, x @ w)
+        assert name == names[1]
+
+
 def test_it_exports_with_a_symbolic_batch():
     converted = lt.convert(lambda w, x: x @ w, where=everything)
     rows = jax.ShapeDtypeStruct(jax.export.symbolic_shape("b, 8"), jnp.float32)
