@@ -81,7 +81,7 @@ def check_layer(
     if len(w.shape) != 2 or x_shape[-1:] != w.shape[:1]:
         raise ValueError(
             f"{x_name} has shape {x_shape} and {w_name} has shape {w.shape}, but they need shapes "
-            "(..., K) and (K, N). For stacked or transposed weights, use gemm."
+            "(..., K) and (K, N). Transpose or index the weight, or use einsum."
         )
     if options.recipe:
         check_weight(w_name, w, options.recipe)

@@ -19,6 +19,7 @@ from jax_ltgemm._core.checks import as_array, as_operand, check_flags
 from jax_ltgemm._core.dtypes import COMPLEX, as_weakly_typed, at_least_f32
 from jax_ltgemm._core.problem import Implementation, Operands, Problem
 from jax_ltgemm._fp8.recipe import RecipeLike, check_weight
+from jax_ltgemm._quantize.array_like import compute_sharded
 from jax_ltgemm._quantize.frozen import Frozen, Weight, as_weight, reorder, with_weight
 from jax_ltgemm._quantize.packed import Packed
 from jax_ltgemm._quantize.quantized import Quantized, as_scaled, check_quantized
@@ -131,9 +132,8 @@ def ragged_product(
     if isinstance(lhs, Quantized):
         operands = dict(_with_rows_first(**as_scaled(lhs, "mk").as_operands("a")))
     elif isinstance(rhs, Packed) and rhs.order is not None and not rhs.transposed:
-        # Each row takes the order in which its own group's weight is stored.
-        order = rhs.order[..., 0].take(groups.group_of_each_row(bounds, len(lhs)), 0, mode="clip")
-        operands, rhs = {"a": Labelled(reorder(lhs, order, 1), "mk")}, rhs._replace(order=None)
+        operands = {"a": Labelled(_in_stored_order(lhs, rhs.order[..., 0], bounds), "mk")}
+        rhs = rhs._replace(order=None)
     else:
         operands = {"a": Labelled(lhs, "mk")}
     operands |= {**with_weight(operands["a"], rhs, rhs_axes), "bounds": Labelled(bounds, "g")}
@@ -147,6 +147,16 @@ def run_ragged(product: Product) -> jax.Array:
     if product.custom_activation:
         return groups.zero_outside_groups(out, product.operands["bounds"].array)
     return out
+
+
+def _in_stored_order(lhs: jax.Array, orders: jax.Array, bounds: jax.Array) -> jax.Array:
+    """Gives each row the order in which its own group's weight is stored."""
+
+    def order_of_each_row(orders: jax.Array, bounds: jax.Array) -> jax.Array:
+        return orders.take(groups.group_of_each_row(bounds, len(lhs)), 0, mode="clip")
+
+    spec = jax.typeof(lhs).sharding.spec
+    return reorder(lhs, compute_sharded(spec, order_of_each_row, orders, bounds), 1)
 
 
 def _with_rows_first(a: Labelled, a_scale: Labelled) -> Operands:

@@ -154,7 +154,7 @@ def test_every_algorithm_of_the_gelu_epilogues(dtype, sizes):
     ("index", "bad", "error", "message"),
     [
         (0, spec((), F32), ValueError, r"x has shape \(\) and w1 has shape \(16, 32\)"),
-        (1, spec((2, 16, 32), F32), ValueError, r"w1 has shape \(2, 16, 32\).*use gemm"),
+        (1, spec((2, 16, 32), F32), ValueError, r"w1 has shape \(2, 16, 32\).*use einsum"),
         (2, spec((1, 32), F32), ValueError, r"b1 has shape \(1, 32\), but needs shape \(32,\)"),
         (3, spec((8, 32), F32), ValueError, r"x @ w1 has shape \(2, 6, 32\) and w2 has shape"),
         (3, spec((32, 8), np.int32), TypeError, "w2 has type int32"),

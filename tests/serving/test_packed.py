@@ -145,6 +145,17 @@ def test_a_reordered_weight_takes_an_input_that_is_sharded_along_k(on_host_devic
     assert_rounds_to(gradient, np.ones(y.shape) @ values.T)
 
 
+def test_reordered_experts_are_sharded_by_expert(on_host_devices):
+    mesh = jax.make_mesh((2,), ("x",), (AxisType.Explicit,), devices=jax.devices("cpu")[:2])
+    (w, values), x = reordered((64, 8)), small_integers((4, 64), np.float32)
+    in_order = w._replace(order=w.order[::-1])
+    experts = jax.tree.map(lambda *leaves: jnp.stack(leaves), w, in_order)
+    with jax.set_mesh(mesh):
+        layer = jax.jit(lambda w: lt.ragged_dot(x, w, jnp.array([1, 3]), out_sharding=P()))
+        y = layer(jax.device_put(experts, P("x")))
+    assert_rounds_to(y, np.concatenate([x[:1] @ values, x[1:] @ values[::-1]]))
+
+
 def test_a_reordered_weight_that_shard_map_splits_along_k_gives_nan(on_host_devices):
     mesh = jax.make_mesh((2,), ("x",), (AxisType.Auto,), devices=jax.devices("cpu")[:2])
 
