@@ -167,14 +167,14 @@ def test_a_mapped_bias_is_fused_beside_mapped_weights_and_else_follows_one_produ
 
 
 def test_many_small_scaled_products_share_one_launch():
-    def lowered(batch, size):
-        matrices = spec((batch, size, size), E4M3)
-        return lower_gemm(
-            a=matrices, b=matrices, transpose_b=True, a_scale=spec((batch, 1, 1), F32)
-        )
+    def lowered(batch, size, implementation="cublaslt"):
+        matrices, scales = spec((batch, size, size), E4M3), spec((batch, 1, 1), F32)
+        options = {"transpose_b": True, "implementation": implementation}
+        return lower_gemm(a=matrices, b=matrices, a_scale=scales, **options)
 
     assert lowered(1024, 64).call.strided_axis == 0
     assert lowered(4, 64).call.x_scale_mode == lowered(16, 2048).call.x_scale_mode == "vector"
+    assert lowered(1024, 64, None).text.count("@ltgemm_kernel_grouped") == 1
 
 
 def test_a_16_bit_result_never_overwrites_c():
