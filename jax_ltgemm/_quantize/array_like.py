@@ -32,7 +32,7 @@ def check_index(weight: Any, index: Any) -> Any:
     if weight.ndim < 3:
         raise TypeError(
             f"A {name} of shape {weight.shape} cannot be indexed: only the leading axes of a stack "
-            "can. Index its dequantize() instead."
+            "can. Index its dequantize(), or read its fields by name."
         )
     if isinstance(index, slice):
         return index
