@@ -38,7 +38,7 @@ def check_index(weight: Any, index: Any) -> Any:
         return index
     is_number = isinstance(index, int | np.integer | np.ndarray | jax.Array)
     if not is_number or not jnp.issubdtype(jnp.result_type(index), jnp.integer):
-        raise TypeError(f"The index of a {name} is {index!r}. Pass integers or a slice.")
+        raise TypeError(f"The index of a {name} is {index!r}. Pass an integer or an array of them.")
     if isinstance(index, int | np.integer) and not -weight.shape[0] <= index < weight.shape[0]:
         raise IndexError(f"Index {index} is out of range for a {name} of shape {weight.shape}.")
     return index

@@ -24,8 +24,8 @@ from jax_ltgemm._sharding import meshes
 class Quantized(NamedTuple):
     """An array in 8 bits, which stands for `data * scale`. A pytree with those two leaves.
 
-    It has no arithmetic. `w[i]` picks along the first axis of a stack. That it is also a tuple is
-    not part of its interface.
+    It has no arithmetic. `w[i]` picks along the first axis of a stack, where `i` is an integer or
+    an array of them. A slice gives fields, as a tuple's does.
 
     Attributes:
         data: float8_e4m3fn, float8_e5m2 or int8.
@@ -57,7 +57,9 @@ class Quantized(NamedTuple):
         """Swaps the last two axes. It moves no data."""
         return array_like.transpose_stack(self)
 
-    def __getitem__(self, index: Any) -> "Quantized":
+    def __getitem__(self, index: Any) -> Any:
+        if isinstance(index, slice):
+            return tuple(self)[index]  # Programs rely on `data, scale = w[:2]`.
         index = array_like.check_index(self, index)
         scale = _with_rank_of_data(self.scale, self.data)
         if scale.ndim == self.ndim:

@@ -38,8 +38,7 @@ def test_each_tile_has_its_own_scale(way, block, shape, given, dtype):
 def test_one_scale_for_a_whole_array(way, shape):
     x = normal(shape)
     data, scale = fp8_oracle.quantize(x.reshape(1, -1), E4M3, (-1, -1))
-    found = lt.quantize(x)
-    assert_same_codes(found.data, found.scale, data.reshape(shape), scale.reshape(()))
+    assert_same_codes(*lt.quantize(x)[:2], data.reshape(shape), scale.reshape(()))
 
 
 @pytest.mark.parametrize("shape", [(384, 256), (2, 135, 261), (130, 24)], ids=str)

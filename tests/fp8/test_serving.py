@@ -101,7 +101,8 @@ def test_an_aligned_weight_goes_straight_into_the_product(recipe, rows):
     uses = [
         line for line in lowered.text.splitlines() if "1024x512x" in line or "512x1024x" in line
     ]
-    assert lowered.products == 1
+    assert lowered.products == (rows > 32)
+    assert lowered.text.count("@ltgemm_kernel_weight_only") == (rows <= 32)
     assert all(any(word in line for word in ("func.", "call ", "reshape")) for line in uses)
 
 

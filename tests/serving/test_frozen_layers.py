@@ -128,7 +128,7 @@ def in_substitute(recipe, x, w, bias):
 
 
 def in_nnx(recipe, x, w, bias):
-    layer = make(lt_nnx.Linear, *w.shape, recipe=recipe)
+    layer = make(lt_nnx.Linear, *w.shape, recipe=recipe, precision=None)
     layer.kernel, layer.bias = nnx.Param(w), nnx.Param(bias)
     return layer(x)
 
