@@ -247,14 +247,33 @@ __device__ void Round(float& low, float& high) {
   }
 }
 
+// A value for each of a tile's columns, spread over a warp's registers.
+class ColumnValues {
+ public:
+  // `values` has a row of `n` for each group. Columns past the edge are never stored, so they may
+  // take any value.
+  __device__ void Load(const float* values, int n, const Tile& tile) {
+    const float* row = values + (long long)tile.group * n;
+#pragma unroll
+    for (int i = 0; i < kTileColumns / 32; ++i) {
+      own_[i] = __ldg(row + min(tile.column + 32 * i + Lane(), n - 1));
+    }
+  }
+
+  // The value for the column of one of this thread's sums. The whole warp must ask together.
+  __device__ float Of(int sum) const {
+    return __shfl_sync(~0u, own_[sum / 16], ColumnOf(sum % 16));
+  }
+
+ private:
+  float own_[kTileColumns / 32];
+};
+
 // What the epilogue reads from global memory. It is made before the tile is multiplied, so that
 // those reads have arrived by the time they are needed.
 class Epilogue {
  public:
-  __device__ Epilogue(const Arguments& arguments, const Tile& tile, int warp_row)
-      : arguments_(arguments),
-        first_(tile.group * (long long)arguments.n + tile.column),
-        last_pair_(arguments.n - tile.column - 2) {
+  __device__ Epilogue(const Arguments& arguments, const Tile& tile, int warp_row) {
     if constexpr (SCALES || GATED) {
       const float* factors = GATED ? arguments.out_scale : arguments.row_scale;
 #pragma unroll
@@ -262,22 +281,24 @@ class Epilogue {
         row_factors_[i] = __ldg(factors + min(warp_row + RowOf(2 * i), arguments.m - 1));
       }
     }
-    if constexpr (SCALES) Prefetch(arguments.column_scale);
-    if constexpr (BIAS) Prefetch(arguments.bias);
+    if constexpr (SCALES) column_scales_.Load(arguments.column_scale, arguments.n, tile);
+    if constexpr (BIAS) bias_.Load(arguments.bias, arguments.n, tile);
   }
 
   // Turns the sums into the activation's argument.
   __device__ void ScaleAndAddBias(Sums& sums) const {
 #pragma unroll
-    for (int i = 0; i < kSums; i += 2) {
+    for (int column = 0; column < kSums / 2; ++column) {
+      const int i = column / 2 * 4 + column % 2;
+      float &upper = sums[i], &lower = sums[i + 2];
       if constexpr (SCALES) {
-        const float2 scale = __ldg(Pair(arguments_.column_scale, ColumnOf(i)));
-        sums[i] = sums[i] * row_factors_[i / 2 % 2] * scale.x;
-        sums[i + 1] = sums[i + 1] * row_factors_[i / 2 % 2] * scale.y;
+        const float scale = column_scales_.Of(i);
+        upper = upper * row_factors_[0] * scale;
+        lower = lower * row_factors_[1] * scale;
       }
       if constexpr (BIAS) {
-        const float2 bias = __ldg(Pair(arguments_.bias, ColumnOf(i)));
-        sums[i] += bias.x, sums[i + 1] += bias.y;
+        const float bias = bias_.Of(i);
+        upper += bias, lower += bias;
       }
     }
   }
@@ -297,19 +318,7 @@ class Epilogue {
   }
 
  private:
-  // Two values of an array that has one for each group and column. Columns past the edge are never
-  // stored, so they reuse the last.
-  __device__ const float2* Pair(const float* values, int column) const {
-    return reinterpret_cast<const float2*>(values + first_ + min(column, last_pair_));
-  }
-
-  __device__ void Prefetch(const float* values) const {
-    asm volatile("prefetch.global.L1 [%0];" ::"l"(Pair(values, Lane() * kTileColumns / 32)));
-  }
-
-  const Arguments& arguments_;
-  const long long first_;
-  const int last_pair_;
+  ColumnValues column_scales_, bias_;
   float row_factors_[2];
 };
 
