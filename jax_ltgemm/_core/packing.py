@@ -16,7 +16,8 @@ from jax import lax
 
 from jax_ltgemm._core.dtypes import BF16, E2M1, F32, I32, U32
 
-_E2M1_MAGNITUDES = (0.5, 1, 1.5, 2, 3, 4, 6)  # Of the codes 1 to 7. Adding 8 negates a code.
+# Halfway between the magnitudes of the codes 0 to 7. Adding 8 negates a code.
+_E2M1_MIDPOINTS = (0.25, 0.75, 1.25, 1.75, 2.5, 3.5, 5)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,9 +49,7 @@ class Packing:
     def pack(self, codes: jax.Array) -> jax.Array:
         """Makes words `[..., ceil(K / per_word), N]` of `codes[..., K, N]`."""
         if self.dtype == E2M1:
-            # XLA's CPU back end cannot always bitcast 4-bit types, so we go by value.
-            values = codes.astype(F32)
-            codes = sum((abs(values) >= x for x in _E2M1_MAGNITUDES), 8 * jnp.signbit(values))
+            codes = _e2m1_bits(codes.astype(F32))
         fields = codes.astype(I32).astype(U32) & (2**self.bits - 1)
         if self.padding:
             fields = jnp.pad(fields, [(0, 0)] * (codes.ndim - 2) + [(0, self.padding), (0, 0)])
@@ -78,3 +77,14 @@ class Packing:
             U32, [self.per_word if i == axis else 1 for i in range(rank)], axis
         )
         return index % 2 * 16 + index // 2 * self.bits
+
+
+def _e2m1_bits(values: jax.Array) -> jax.Array:
+    """The bits of the nearest code, or of the even one in a tie.
+
+    XLA's CPU back end cannot always bitcast 4-bit types, so we go by value. Its GPU back end drops
+    a conversion to E2M1 and back, so the values may not have been rounded yet.
+    """
+    size = abs(values)
+    passed = (size >= x if code % 2 else size > x for code, x in enumerate(_E2M1_MIDPOINTS))
+    return sum(passed, 8 * jnp.signbit(values))

@@ -12,6 +12,7 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jax_ltgemm as lt
+from jax_ltgemm._core.packing import Packing
 from tests.support.packed_oracle import (
     CODE_TYPES,
     assert_rounds_to,
@@ -55,6 +56,13 @@ def test_pack_rounds_to_nearest_and_keeps_zeros(code_type, dtype):
         steps = {"uint4": 15, "uint8": 255, "int4": 7, "int8": 127, "float4_e2m1fn": 3}[code_type]
         step = (high - low if code_type[0] == "u" else np.maximum(high, -low)) / steps
         assert (abs(found[:, start : start + 32] - group) <= step / 2 * (1 + 2**-7)).all()
+
+
+def test_e2m1_codes_are_right_even_if_xla_drops_their_rounding():
+    values = (np.arange(-48, 48, dtype=np.float32) / 8)[:, None]  # It includes every tie.
+    packing = Packing(np.dtype(jnp.float4_e2m1fn))
+    found = packing.unpack(packing.pack(jnp.asarray(values)), 0)
+    np.testing.assert_array_equal(found, values.astype(jnp.float4_e2m1fn).astype(np.float32))
 
 
 def test_pack_confines_a_nan_to_its_group():
