@@ -133,7 +133,8 @@ def test_sm_count_reaches_the_heuristic():
 
 def every_way(**arguments):
     """The results of the tuned, the untuned and each hand-picked algorithm."""
-    count = len(devices.current_device().query_workspaces(lower_gemm(**arguments).call))
+    call = lower_gemm(**arguments, implementation="cublaslt").call
+    count = len(devices.current_device().query_workspaces(call))
     tunings = [lt.Tuning(), lt.Tuning(autotune=False)]
     tunings += [lt.Tuning(algorithm=index) for index in range(count)]
 

@@ -61,6 +61,7 @@ def test_orbax_refuses_a_target_whose_columns_are_in_another_order(stored, check
         checkpointer.restore(tmp_path / "weights", stored)
 
     blank = quantize({"w": jax.ShapeDtypeStruct(w.shape, w.dtype, sharding=w.sharding)}, X)
+    blank = jax.tree.map(lambda x, saved: x.update(sharding=saved.sharding), blank, sharded)
     assert_same(checkpointer.restore(tmp_path / "weights", blank), sharded)
 
 
