@@ -66,7 +66,7 @@ class Writer {
   static constexpr int kOutBytes = Bits(OUT_TYPE) / 8, kBoxColumns = kBoxRowBytes / kOutBytes;
   static constexpr int kBoxes = kTileColumns / kBoxColumns;
   // A kept box takes 16 registers of each thread. With more than these, some would spill.
-  static constexpr int kKept = PROMOTE ? 1 : EIGHT_BIT || SCALES || OUT_TYPE == f32 ? 2 : 4;
+  static constexpr int kKept = PROMOTE ? 1 : (SCALES && BIAS) || OUT_TYPE == f32 ? 2 : 4;
   static constexpr int kFirstKept = kBoxes > kKept ? kBoxes - kKept : 0;
 
   // A thread's share of a box, in the result's type.
