@@ -47,7 +47,7 @@ def quantize_weights(
     Args:
         params: A `jax.ShapeDtypeStruct` in place of a weight gives a result whose leaves are such
             too, to restore a checkpoint into.
-        example_args: Only their shapes and types matter, so `jax.ShapeDtypeStruct`s will do.
+        example_args: Only their shapes and types matter, so a `jax.ShapeDtypeStruct` will do.
         format: A recipe, for FP8 with that recipe's scales; `"int8"`, with a scale for each output;
             or `"int4"`, as `pack` makes by default.
         where: As for `convert`. The integer formats are not recipes, so `None` then picks all.
