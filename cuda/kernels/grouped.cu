@@ -4,9 +4,16 @@
 //   Ragged rows:  out[rows of g] = epilogue(a[rows of g] @ b[g])     forward, and input gradient
 //   Ragged K:     out[g] = a[rows of g].T @ b[rows of g]             weight gradient
 //
-// One block stays on each multiprocessor and works through tiles of 128 x 256. One of its threads
-// loads the operands with TMA into a ring of stages, 128 bytes of K at a time. Two warpgroups each
-// multiply 64 of the rows with wgmma, apply the epilogue in registers, and store with TMA.
+// One block stays on each multiprocessor and works through tiles of 128 x 256. Its warps have
+// different jobs, and pass their work on through rings of slots in shared memory:
+//
+//   - One finds the block's tiles (grouped_tiles.cuh).
+//   - One loads the operands with TMA, in stages of 128 bytes of K, and one loads any block scales
+//     (grouped_loads.cuh).
+//   - Two warpgroups each multiply 64 of the rows with wgmma (this file), and apply the epilogue in
+//     registers (grouped_epilogue.cuh). The tensor cores are idle whenever both are between tiles,
+//     so they do nothing else.
+//   - One stores the results (grouped_stores.cuh).
 //
 // These macros select a variant. The flags are 0 or 1.
 //
@@ -21,8 +28,9 @@
 //   PREACTIVATION              The activation's argument is stored too.
 //   GATED                      The epilogue is ACTIVATION(a @ b_gate) * (a @ b) * out_scale.
 
-#include "kernels/activations.cuh"
 #include "kernels/grouped.h"
+#include "kernels/grouped_epilogue.cuh"
+#include "kernels/grouped_loads.cuh"
 #include "kernels/grouped_stores.cuh"
 #include "kernels/grouped_tiles.cuh"
 #include "kernels/hopper.cuh"
@@ -45,111 +53,7 @@ using namespace numbers;
 #define WGMMA_OPTIONS ", 1, 1, " HOPPER_QUOTE(RAGGED_K) ", " HOPPER_QUOTE(B_HAS_K_FIRST)
 #endif
 
-constexpr int kStageK = EIGHT_BIT ? 128 : 64;  // The elements of K in a stage.
 constexpr int kMultipliesPerStage = 4;
-using Tiles = TileWalk<RAGGED_K, kTileColumns, CLUSTER_SIZE>;
-
-// A position in the ring of stages. The loader and each multiplying warp advance their own.
-struct Stage {
-  Address memory;      // The start of shared memory.
-  unsigned count = 0;  // How many stages came before.
-
-  __device__ int Slot() const { return count % kStages; }
-  __device__ Address A(int box) const { return memory + Slot() * kStageBytes + box * kLoadBytes; }
-  __device__ Address B(int box) const { return A(2 + box); }
-  __device__ Address Scale(int i) const {
-    return memory + kScaleOffset + (Slot() * kScalesPerStage + i) * 4;
-  }
-  __device__ Barrier Filled() const { return {memory + kBarrierOffset + 8 * Slot()}; }
-  __device__ Barrier Released() const { return {Filled().address + 8 * kStages}; }
-
-  __device__ void WaitUntilFilled() const { Filled().Wait(count / kStages % 2); }
-  // In the first lap this waits for the phase before the first, which counts as over.
-  __device__ void WaitUntilReleased() const { Released().Wait((count / kStages + 1) % 2); }
-  // Every block of the cluster writes to this stage, so a warp tells them all that it is done.
-  __device__ void Release() const {
-    __syncwarp();  // All its threads must have seen the stage, and read their scales.
-    if (Lane() < CLUSTER_SIZE) Released().ArriveInBlock(Lane());
-  }
-};
-
-// ---- Loading.
-
-// With a ragged K: a box of the rows from `k` on, without those of the next group. See TensorMap.
-__device__ Box RowsOfGroup(const TensorMap& map, const Tile& tile, int column, int k) {
-  return {&map, column, min(tile.k_end - k, kLoadRows) - kLoadRows, k};
-}
-
-// One of the two boxes of `a`, each for one warpgroup's 64 rows of the tile.
-__device__ Box BoxOfA(const Arguments& arguments, const Tile& tile, int k, int box) {
-  const int row = tile.row + box * kLoadRows;
-  if constexpr (RAGGED_K) return RowsOfGroup(arguments.a, tile, row, k);
-  // Rows past the group's end are multiplied, but not stored. If a box has no others, we ask for a
-  // matrix that does not exist. TMA then gives zeros, which take less power to multiply.
-  return {&arguments.a, k, row, row >= tile.row_end};
-}
-
-// One of the four boxes of `b`, each for 64 columns of the tile.
-__device__ Box BoxOfB(const Arguments& arguments, const Tile& tile, int k, int box) {
-  const int column = tile.column + box * kLoadRows % kTileColumns;
-  if constexpr (RAGGED_K) return RowsOfGroup(arguments.b, tile, column, k);
-  const TensorMap* map = GATED && box < 2 ? &arguments.b_gate : &arguments.b;
-  return B_HAS_K_FIRST ? Box{map, column, k, tile.group} : Box{map, k, column, tile.group};
-}
-
-// Of the boxes that a cluster shares, each of its blocks loads every other one, for both.
-__device__ void LoadBox(Address to, Box box, Barrier filled, bool is_shared, int index) {
-  if (CLUSTER_SIZE == 1 || !is_shared) {
-    Load(to, box, filled);
-  } else if (index % 2 == Tiles::Rank()) {
-    LoadToBothBlocks(to, box, filled);
-  }
-}
-
-__device__ void LoadTiles(const Arguments& arguments, Stage stage) {
-  Tiles tiles(arguments);
-  for (Tile tile; tiles.Next(tile);) {
-    for (int k = tile.k_begin; k < tile.k_end; k += kStageK, ++stage.count) {
-      stage.WaitUntilReleased();
-      const Barrier filled = stage.Filled();
-      filled.ArriveAndExpect(kStageBytes);
-#pragma unroll
-      for (int box = 0; box < 2; ++box) {
-        LoadBox(stage.A(box), BoxOfA(arguments, tile, k, box), filled, !tile.shares_b, box);
-      }
-#pragma unroll
-      for (int box = 0; box < 4; ++box) {
-        LoadBox(stage.B(box), BoxOfB(arguments, tile, k, box), filled, tile.shares_b, box);
-      }
-    }
-  }
-}
-
-// A whole warp runs this beside the thread above. What lies beyond an edge of the result is never
-// stored, so it may take any scale.
-__device__ void LoadBlockScales(const Arguments& arguments, Stage stage) {
-  const int k_blocks = (arguments.k - 1) / kScaleBlock + 1;
-  const int n_blocks = (arguments.n - 1) / kScaleBlock + 1;
-  Tiles tiles(arguments);
-  for (Tile tile; tiles.Next(tile);) {
-    const int n_block = min(tile.column / kScaleBlock + Lane() % 2, n_blocks - 1);
-    const float* of_a = arguments.a_blocks;
-    const float* of_b =
-        arguments.b_blocks + ((long long)tile.group * n_blocks + n_block) * k_blocks;
-    for (int k = tile.k_begin; k < tile.k_end; k += kStageK, ++stage.count) {
-      stage.WaitUntilReleased();
-#pragma unroll
-      for (int i = 0; i < kTileRows; i += 32) {
-        CopyWord(stage.Scale(i + Lane()), of_a + min(tile.row + i + Lane(), arguments.m - 1));
-      }
-      if (Lane() < 2) CopyWord(stage.Scale(kTileRows + Lane()), of_b);
-      stage.Filled().ArriveAfterCopies();
-      of_a += arguments.m, ++of_b;
-    }
-  }
-}
-
-// ---- Multiplying.
 
 // An operand of the stage's i-th multiply. K runs either down its boxes or along their rows.
 __device__ Descriptor Operand(Address boxes, bool has_k_first, int i) {
@@ -157,35 +61,47 @@ __device__ Descriptor Operand(Address boxes, bool has_k_first, int i) {
   return Describe(boxes, kLoadBytes, i * bytes_per_multiply);
 }
 
-// Sums over the tile's K in the tensor cores, while keeping one stage's multiplies in flight.
-__device__ void Multiply(const Tile& tile, int warpgroup, Stage& stage, Writer& writer,
-                         Sums& sums) {
 #if INTEGERS
-#define SUM_CONSTRAINT "+r"
-  int totals[kSums] = {};
+#define TOTAL_CONSTRAINT "+r"
+using Totals = int[kSums];
 #else
-#define SUM_CONSTRAINT "+f"
-  Sums& totals = sums;
+#define TOTAL_CONSTRAINT "+f"
+using Totals = float[kSums];
 #endif
-  Stage previous = stage;
-  for (int k = tile.k_begin; k < tile.k_end; k += kStageK, ++stage.count) {
-    stage.WaitUntilFilled();
-    BeginMultiplies();
+
+// Starts one stage's multiplies, which either add to the totals or replace them.
+__device__ void StartStage(const Stage& stage, int warpgroup, bool add, Totals& totals) {
+  stage.WaitUntilFilled();
+  BeginMultiplies();
 #pragma unroll
-    for (int i = 0; i < kMultipliesPerStage; ++i) {
-      HOPPER_MULTIPLY_256(WGMMA_TYPES, WGMMA_OPTIONS, SUM_CONSTRAINT, totals,
-                          Operand(stage.A(warpgroup), RAGGED_K, i),
-                          Operand(stage.B(0), B_HAS_K_FIRST, i), k > tile.k_begin || i > 0);
-    }
-    EndMultiplies();
-    WaitForMultiplies<1>();
-    if (k > tile.k_begin) previous.Release();
-    writer.Continue();
-    previous = stage;
+  for (int i = 0; i < kMultipliesPerStage; ++i) {
+    HOPPER_MULTIPLY_256(WGMMA_TYPES, WGMMA_OPTIONS, TOTAL_CONSTRAINT, totals,
+                        Operand(stage.A(warpgroup), RAGGED_K, i),
+                        Operand(stage.B(0), B_HAS_K_FIRST, i), add || i > 0);
   }
+  EndMultiplies();
+}
+
+// Sums over `stages` stages in the tensor cores, while keeping one stage's multiplies in flight.
+// It calls `meanwhile` while the last of them run. There must be at least one stage.
+template <typename Function>
+__device__ void Multiply(int stages, int warp, Stage& stage, Writer& writer, Sums& sums,
+                         Function meanwhile) {
+  Totals totals;
+  StartStage(stage, warp / 4, false, totals);
+  while (--stages) {
+    const Stage previous = stage;
+    stage.Advance();
+    StartStage(stage, warp / 4, true, totals);
+    WaitForMultiplies<1>();
+    previous.Release();
+    writer.Continue();
+  }
+  meanwhile();
   WaitForMultiplies<0>();
   Settle(totals);
-  previous.Release();
+  stage.Release();
+  stage.Advance();
 #pragma unroll
   for (int i = 0; i < kSums; ++i) sums[i] = totals[i];
 }
@@ -193,9 +109,10 @@ __device__ void Multiply(const Tile& tile, int warpgroup, Stage& stage, Writer& 
 // The same for FP8 with more precision. The tensor cores keep only about 14 bits of an FP8 sum, so
 // each stage is summed on its own and added in float32. The registers have room for half of a
 // stage's sums. While one warpgroup adds those, the other keeps the tensor cores busy.
-__device__ void MultiplyAndPromote(const Tile& tile, int warp, Stage& stage, Writer& writer,
-                                   Sums& sums) {
-  for (int k = tile.k_begin; k < tile.k_end; k += kStageK, ++stage.count) {
+__device__ void MultiplyAndPromote(int stages, int warp, Stage& stage, Writer& writer, Sums& sums) {
+#pragma unroll
+  for (float& sum : sums) sum = 0;
+  for (; stages > 0; --stages, stage.Advance()) {
     stage.WaitUntilFilled();
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
@@ -227,154 +144,79 @@ __device__ void MultiplyAndPromote(const Tile& tile, int warp, Stage& stage, Wri
   }
 }
 
-// A warpgroup whose rows all lie beyond the group's end can just pass the stages on. That pays only
-// with PROMOTE. Otherwise it is up to 14% faster to multiply those rows for nothing: all tiles then
-// take equally long, so the blocks stay in step and find each other's operands in L2.
-__device__ void SkipStages(const Tile& tile, Stage& stage) {
-  for (int k = tile.k_begin; k < tile.k_end; k += kStageK, ++stage.count) {
+// Passes the stages on without multiplying them.
+__device__ void SkipStages(int stages, Stage& stage, Writer& writer) {
+  for (; stages > 0; --stages, stage.Advance()) {
     stage.WaitUntilFilled();
     stage.Release();
-  }
-}
-
-// ---- The epilogue.
-
-// Rounds both values to OUT_TYPE, as if they had been stored and loaded again.
-__device__ void Round(float& low, float& high) {
-  if constexpr (OUT_TYPE != f32) {
-    const float2 rounded = Unpack<OUT_TYPE>(Pack<OUT_TYPE>(low, high));
-    low = rounded.x, high = rounded.y;
-  }
-}
-
-// A value for each of a tile's columns, spread over a warp's registers.
-class ColumnValues {
- public:
-  // `values` has a row of `n` for each group. Columns past the edge are never stored, so they may
-  // take any value.
-  __device__ void Load(const float* values, int n, const Tile& tile) {
-    const float* row = values + (long long)tile.group * n;
-#pragma unroll
-    for (int i = 0; i < kTileColumns / 32; ++i) {
-      own_[i] = __ldg(row + min(tile.column + 32 * i + Lane(), n - 1));
-    }
-  }
-
-  // The value for the column of one of this thread's sums. The whole warp must ask together.
-  __device__ float Of(int sum) const {
-    return __shfl_sync(~0u, own_[sum / 16], ColumnOf(sum % 16));
-  }
-
- private:
-  float own_[kTileColumns / 32];
-};
-
-// What the epilogue reads from global memory. It is made before the tile is multiplied, so that
-// those reads have arrived by the time they are needed.
-class Epilogue {
- public:
-  __device__ Epilogue(const Arguments& arguments, const Tile& tile, int warp_row) {
-    if constexpr (SCALES || GATED) {
-      const float* factors = GATED ? arguments.out_scale : arguments.row_scale;
-#pragma unroll
-      for (int i = 0; i < 2; ++i) {
-        row_factors_[i] = __ldg(factors + min(warp_row + RowOf(2 * i), arguments.m - 1));
-      }
-    }
-    if constexpr (SCALES) column_scales_.Load(arguments.column_scale, arguments.n, tile);
-    if constexpr (BIAS) bias_.Load(arguments.bias, arguments.n, tile);
-  }
-
-  // Turns the sums into the activation's argument.
-  __device__ void ScaleAndAddBias(Sums& sums) const {
-#pragma unroll
-    for (int column = 0; column < kSums / 2; ++column) {
-      const int i = column / 2 * 4 + column % 2;
-      float &upper = sums[i], &lower = sums[i + 2];
-      if constexpr (SCALES) {
-        const float scale = column_scales_.Of(i);
-        upper = upper * row_factors_[0] * scale;
-        lower = lower * row_factors_[1] * scale;
-      }
-      if constexpr (BIAS) {
-        const float bias = bias_.Of(i);
-        upper += bias, lower += bias;
-      }
-    }
-  }
-
-  __device__ void Activate(Sums& sums) const {
-#pragma unroll
-    for (int i = 0; i < kTileColumns / 2; ++i) {
-      if constexpr (GATED) {
-        // Under `grad` both projections are stored, and the result must be the same here.
-        float &gate = sums[i], &up = sums[i + kSums / 2];
-        Round(gate, up);
-        sums[i] = activations::ACTIVATION(gate).value * up * row_factors_[i / 2 % 2];
-      } else {
-        sums[i] = activations::ACTIVATION(sums[i]).value;
-      }
-    }
-  }
-
- private:
-  ColumnValues column_scales_, bias_;
-  float row_factors_[2];
-};
-
-__device__ void MultiplyTiles(const Arguments& arguments, int warp, Stage stage) {
-  const int warpgroup = warp / 4;
-  Writer writer(arguments, stage.memory, warp);
-  Tiles tiles(arguments);
-  for (Tile tile; tiles.Next(tile);) {
-    const int warp_row = tile.row + warp * kStoreRows;
-    if (PROMOTE && tile.row + warpgroup * kLoadRows >= tile.row_end) {
-      SkipStages(tile, stage);
-      continue;
-    }
-    if (tile.k_begin == tile.k_end) {
-      const Sums zeros = {};
-      if constexpr (PREACTIVATION) writer.Write(arguments.preactivation, tile, zeros);
-      writer.Write(arguments.out, tile, zeros);
-      continue;
-    }
-    const Epilogue epilogue(arguments, tile, warp_row);
-    Sums sums = {};
-    if constexpr (PROMOTE) {
-      MultiplyAndPromote(tile, warp, stage, writer, sums);
-    } else {
-      Multiply(tile, warpgroup, stage, writer, sums);
-    }
-    epilogue.ScaleAndAddBias(sums);
-    if constexpr (PREACTIVATION) writer.Write(arguments.preactivation, tile, sums);
-    epilogue.Activate(sums);
-    writer.Begin(tile, sums);
+    writer.Continue();
   }
   writer.Finish();
-  if (Lane() == 0) WaitForStores();
 }
+
+__device__ void MultiplyTiles(const Arguments& arguments, int warp) {
+  TileQueue tiles;
+  Stage stage;
+  Writer writer(warp);
+  for (Tile tile = tiles.Pop(); tile.exists;) {
+    const int stages = tile.Stages();
+    const bool has_no_rows = tile.row + warp / 4 * kLoadRows >= tile.row_end;
+    // Without PROMOTE, it is up to 14% faster to multiply even a warpgroup's absent rows. All tiles
+    // then take equally long, so the blocks stay in step and find each other's operands in L2.
+    if (stages == 0 || (PROMOTE && has_no_rows)) {
+      SkipStages(stages, stage, writer);
+      const Sums zeros = {};
+      if constexpr (PREACTIVATION) writer.Write(zeros);
+      writer.Begin(zeros);
+      tile = tiles.Pop();
+      continue;
+    }
+    Epilogue epilogue(arguments, tile, tile.row + warp * kStoreRows);
+    Sums sums;
+    if constexpr (PROMOTE) {
+      MultiplyAndPromote(stages, warp, stage, writer, sums);
+      writer.Finish();
+      tile = tiles.Pop();
+      epilogue.Prepare();
+    } else {
+      // Taking the next tile comes last, which keeps the compiler from putting off the rest.
+      Multiply(stages, warp, stage, writer, sums, [&] {
+        writer.Finish();
+        epilogue.Prepare();
+        tile = tiles.Pop();
+      });
+    }
+    epilogue.ScaleAndAddBias(sums);
+    if constexpr (PREACTIVATION) writer.Write(sums);
+    epilogue.Activate(sums);
+    writer.Begin(sums);
+  }
+  writer.Finish();
+}
+
+// The warps after those that multiply.
+enum Helper { kScheduler = kMultiplyingWarps, kLoader, kStorer, kScaleLoader };
 
 extern "C" __global__ __cluster_dims__(CLUSTER_SIZE, 1, 1)
     __launch_bounds__(kThreads,
                       1) void ltgemm_grouped(const __grid_constant__ Arguments arguments) {
-  extern __shared__ __align__(1024) char shared[];
-  const Address memory = __cvta_generic_to_shared(shared);
   // The shuffle tells the compiler that a warp's threads agree on this.
   const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
-  if (threadIdx.x < kStages) {
-    const Stage stage{memory, threadIdx.x};
-    stage.Filled().Initialize(BLOCK_SCALES ? 1 + 32 : 1);
-    stage.Released().Initialize(kMultiplyingWarps * CLUSTER_SIZE);
-  }
+  // The loader, the storer and any loader of scales read the queue too.
+  TileQueue::Initialize(1, kMultiplyingWarps + 2 + BLOCK_SCALES);
+  Stage::Initialize(BLOCK_SCALES ? 1 + 32 : 1, kMultiplyingWarps * CLUSTER_SIZE);
+  Slices::Initialize(kMultiplyingWarps, 1);
   SyncCluster();
 
   if (warp >= kMultiplyingWarps) {
     LowerRegisterLimit<40>();
-    if (warp == kMultiplyingWarps && Lane() == 0) LoadTiles(arguments, {memory});
-    if (warp == kMultiplyingWarps + 1 && BLOCK_SCALES) LoadBlockScales(arguments, {memory});
+    if (warp == kScheduler) ScheduleTiles(arguments);
+    if (warp == kLoader) LoadTiles(arguments);
+    if (warp == kStorer) StoreTiles(arguments);
+    if (warp == kScaleLoader && BLOCK_SCALES) LoadBlockScales(arguments);
   } else {
     RaiseRegisterLimit<232>();
-    MultiplyTiles(arguments, warp, {memory});
+    MultiplyTiles(arguments, warp);
   }
   // A block must not exit while its partner may still signal its barriers.
   SyncCluster();

@@ -11,27 +11,40 @@ namespace ltgemm::grouped {
 constexpr int kBoxRowBytes = 128, kLoadRows = 64, kStoreRows = 16;
 constexpr int kLoadBytes = kLoadRows * kBoxRowBytes, kStoreBytes = kStoreRows * kBoxRowBytes;
 
-// A block has two warpgroups that multiply, and one that loads.
+// A block has two warpgroups that multiply 64 of a tile's rows each, and one that serves them.
+constexpr int kTileRows = 2 * kLoadRows;
 constexpr int kMultiplyingWarps = 8, kThreads = 32 * (kMultiplyingWarps + 4);
+constexpr int kMaxBlocks = 256;  // No Hopper GPU has as many multiprocessors.
 
 // The number of elements of K, and of N, that share a block scale. A stage has one such scale for
 // each of the tile's 128 rows, and one for each half of its columns.
 constexpr int kScaleBlock = 128, kScalesPerStage = 128 + 2;
 
-// Shared memory holds the pipeline's stages, two boxes for each warp's stores, the stages' barriers
-// and their scales. A stage has two boxes of `a` and four of `b`.
+// Shared memory holds three rings. A stage has two boxes of `a`, four of `b`, and their scales. A
+// slice of the result has a box from each multiplying warp. The third ring is a queue of tiles.
 constexpr int kStages = 4, kStageBytes = 6 * kLoadBytes;
-constexpr int kStoreOffset = kStages * kStageBytes;
-constexpr int kBarrierOffset = kStoreOffset + kMultiplyingWarps * 2 * kStoreBytes;
-constexpr int kScaleOffset = kBarrierOffset + 2 * kStages * 8;
+constexpr int kStagedSlices = 2, kSliceBytes = kMultiplyingWarps * kStoreBytes;
+constexpr int kQueuedTiles = 4, kTileBytes = 32;
+constexpr int kBarrierBytes = 16;  // For the two barriers of one slot.
+
+constexpr int kSliceOffset = kStages * kStageBytes;
+constexpr int kQueueOffset = kSliceOffset + kStagedSlices * kSliceBytes;
+constexpr int kStageBarrierOffset = kQueueOffset + kQueuedTiles * kTileBytes;
+constexpr int kSliceBarrierOffset = kStageBarrierOffset + kStages * kBarrierBytes;
+constexpr int kQueueBarrierOffset = kSliceBarrierOffset + kStagedSlices * kBarrierBytes;
+constexpr int kScaleOffset = kQueueBarrierOffset + kQueuedTiles * kBarrierBytes;
 constexpr int kSharedBytes = kScaleOffset + kStages * kScalesPerStage * 4;
 
-// Our tensor maps have the three axes (column, row, matrix).
+// The tensor map of a stack or a result has the three axes (column, row, matrix).
 //
-// With a ragged K, a box of an operand must stop at its group's last row, or the next group would
-// be summed too. Such an operand's axes are (column, y, z), where y < 64 and (y, z) is row y + z. A
-// box that starts at y = n - 64 then has only n rows within bounds, which are the n from row z on.
-// TMA fills the rest of the box with zeros.
+// An operand whose rows belong to groups needs boxes that stop at a group's last row. Its axes are
+// (column, y, z), where y < 64 and (y, z) is row y + z. TMA fills what is out of bounds with zeros,
+// so a box can have any n < 64 rows in two ways:
+//
+//   - Starting at y = n - 64, it has zeros and then the n rows from z on. A ragged K needs this, as
+//     it works at any row, and another group's rows must never be summed.
+//   - Starting at y = 64 - n, it has the n rows up to z + 63, and then zeros. Ragged rows need this
+//     order. It cannot stop before row 63, which does no harm there.
 using ltgemm::TensorMap;
 
 struct Result {

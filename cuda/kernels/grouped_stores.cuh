@@ -1,4 +1,6 @@
-// How the grouped product's sums get from registers to the result. `grouped.cu` lists the macros.
+// How the grouped product's sums get from registers to the result. The multiplying warps write
+// them to shared memory a slice at a time, and another warp stores the slices. `grouped.cu` lists
+// the macros.
 #pragma once
 
 #include "kernels/grouped.h"
@@ -11,71 +13,77 @@ namespace ltgemm::grouped {
 using namespace hopper;
 using namespace numbers;
 
-// With a gate, the left half of a tile's 256 sums is the gate's, and the result is half as wide.
-constexpr int kTileColumns = GATED ? 128 : 256;
-
 // A thread's share of its warpgroup's 64 x 256 sums. It has two rows, 8 apart, and in each of them
 // two adjacent columns out of every 8.
 constexpr int kSums = 128;
 using Sums = float[kSums];
 
-__device__ inline int Lane() { return threadIdx.x % 32; }
 // The row of a sum within its warp's 16 rows, and its column within the tile.
 __device__ inline int RowOf(int sum) { return Lane() / 4 + sum / 2 % 2 * 8; }
 __device__ inline int ColumnOf(int sum) { return sum / 4 * 8 + Lane() % 4 * 2 + sum % 2; }
 
-// Writes one warp's 16 rows of each tile, a box at a time, through two boxes of shared memory.
+// A slice is 128 bytes of each of a tile's rows. Every multiplying warp fills one box of it.
+constexpr int kOutBytes = Bits(OUT_TYPE) / 8, kSliceColumns = kBoxRowBytes / kOutBytes;
+constexpr int kSlicesPerTile = kTileColumns / kSliceColumns;
+
+struct Slices : Ring<kStagedSlices, kSliceBarrierOffset> {
+  __device__ Address BoxOf(int warp) const {
+    return Shared(kSliceOffset) + Slot() * kSliceBytes + warp * kStoreBytes;
+  }
+};
+
+// ---- From registers to shared memory.
+
+// Writes one warp's rows of each tile.
 //
-// If all blocks wrote whole tiles at once, the tensor cores would wait for the memory. So the last
-// boxes of a tile stay in registers, and are written while the next tile is being multiplied.
+// If it wrote a whole tile at once, the tensor cores would wait for the memory. So the last slices
+// of a tile stay in registers, and are written while the next tile is being multiplied.
 class Writer {
  public:
-  __device__ Writer(const Arguments& arguments, Address memory, int warp)
-      : arguments_(arguments),
-        warp_(warp),
-        boxes_(memory + kStoreOffset + warp * 2 * kStoreBytes) {}
+  __device__ explicit Writer(int warp) : warp_(warp) {}
 
-  // Writes a whole tile of either result now.
-  __device__ void Write(const Result& result, const Tile& tile, const Sums& sums) {
-    WriteFirst<kBoxes>(result, tile, sums);
-  }
+  // Writes a whole tile now.
+  __device__ void Write(const Sums& sums) { WriteFirst<kSlicesPerTile>(sums); }
 
-  // Writes a tile of `out`, except for the boxes that it keeps.
-  __device__ void Begin(const Tile& tile, const Sums& sums) {
-    WriteFirst<kFirstKept>(arguments_.out, tile, sums);
+  // Writes a tile, except for the slices that it keeps.
+  __device__ void Begin(const Sums& sums) {
+    WriteFirst<kFirstKept>(sums);
 #pragma unroll
-    for (int box = kFirstKept; box < kBoxes; ++box) kept_[box] = Words(sums, box);
+    for (int slice = kFirstKept; slice < kSlicesPerTile; ++slice) kept_[slice] = Words(sums, slice);
     next_ = kFirstKept;
   }
 
-  // Writes the next of the kept boxes, if there is one.
+  // Writes the next of the kept slices, if there is one.
   __device__ void Continue() {
-    if (next_ == kBoxes) return;
+    if (next_ == kSlicesPerTile) return;
 #pragma unroll
-    for (int box = kFirstKept; box < kBoxes; ++box) {
-      if (box == next_) WriteBox(arguments_.out, box, kept_[box]);
+    for (int slice = kFirstKept; slice < kSlicesPerTile; ++slice) {
+      if (slice == next_) WriteSlice(kept_[slice]);
     }
     ++next_;
   }
 
+  // Writes all kept slices. This must come before the next tile is written.
   __device__ void Finish() {
-    while (next_ < kBoxes) Continue();
+#pragma unroll
+    for (int slice = kFirstKept; slice < kSlicesPerTile; ++slice) {
+      if (slice >= next_) WriteSlice(kept_[slice]);
+    }
+    next_ = kSlicesPerTile;
   }
 
  private:
-  static constexpr int kOutBytes = Bits(OUT_TYPE) / 8, kBoxColumns = kBoxRowBytes / kOutBytes;
-  static constexpr int kBoxes = kTileColumns / kBoxColumns;
-  // A kept box takes 16 registers of each thread. With more than these, some would spill.
-  static constexpr int kKept = PROMOTE ? 1 : (SCALES && BIAS) || OUT_TYPE == f32 ? 2 : 4;
-  static constexpr int kFirstKept = kBoxes > kKept ? kBoxes - kKept : 0;
+  // A kept slice takes 16 registers of each thread. With more than these, some would spill.
+  static constexpr int kKept = PROMOTE ? 1 : 4;
+  static constexpr int kFirstKept = kSlicesPerTile > kKept ? kSlicesPerTile - kKept : 0;
 
-  // A thread's share of a box, in the result's type.
+  // A thread's share of a slice, in the result's type.
   struct Words {
     unsigned word[16];
 
     Words() = default;
-    __device__ Words(const Sums& sums, int box) {
-      const float* own = sums + box * kBoxColumns / 2;
+    __device__ Words(const Sums& sums, int slice) {
+      const float* own = sums + slice * kSliceColumns / 2;
 #pragma unroll
       for (int i = 0; i < 16; ++i) {
         if constexpr (OUT_TYPE == f32) {
@@ -88,20 +96,14 @@ class Writer {
   };
 
   template <int kCount>
-  __device__ void WriteFirst(const Result& result, const Tile& tile, const Sums& sums) {
-    Finish();
-    matrix_ = RAGGED_K ? tile.group : 0;
-    row_ = tile.row + warp_ * kStoreRows;
-    rows_ = tile.row_end - row_;
-    column_ = tile.column;
+  __device__ void WriteFirst(const Sums& sums) {
 #pragma unroll
-    for (int box = 0; box != kCount; ++box) WriteBox(result, box, Words(sums, box));
+    for (int slice = 0; slice != kCount; ++slice) WriteSlice(Words(sums, slice));
   }
 
-  __device__ void WriteBox(const Result& result, int index, const Words& words) const {
-    const Address box = boxes_ + index % 2 * kStoreBytes;
-    if (Lane() == 0) WaitForStoresToRead<1>();
-    __syncwarp();
+  __device__ void WriteSlice(const Words& words) {
+    slices_.WaitUntilReleased();
+    const Address box = slices_.BoxOf(warp_);
 #pragma unroll
     for (int i = 0; i < 16; i += 4) {
       const unsigned* word = words.word + i;
@@ -112,35 +114,57 @@ class Writer {
         WriteMatrices(Swizzled(box, Lane() % 16, i * 8 + Lane() / 16 * 16), word);
       }
     }
-    PublishToTma();
-    __syncwarp();
-    const int column = column_ + index * kBoxColumns;
-    if (RAGGED_K || rows_ >= kStoreRows) {
-      if (Lane() == 0) Store({&result.map, column, row_, matrix_}, box);
-    } else {
-      CopyFirstRows(result.data, column, box);
-    }
-    if (Lane() == 0) EndStores();
+    slices_.Filled().ArriveAsWarp();
+    slices_.Advance();
   }
 
-  // Copies a box's first rows to the result, 16 bytes at a time, where TMA would copy too many.
-  __device__ void CopyFirstRows(char* result, int column, Address box) const {
-    const int byte = Lane() % 8 * 16, n = arguments_.n;
-    if (column + byte / kOutBytes >= n) return;
-#pragma unroll 1
-    for (int i = Lane() / 8; i < rows_; i += 4) {
-      char* to = result + ((long long)(row_ + i) * n + column) * kOutBytes + byte;
-      *reinterpret_cast<uint4*>(to) =
-          *static_cast<uint4*>(__cvta_shared_to_generic(Swizzled(box, i, byte)));
-    }
-  }
-
-  const Arguments& arguments_;
   const int warp_;
-  const Address boxes_;
-  int matrix_, row_, rows_, column_;  // Where the warp's rows of the latest tile go.
-  Words kept_[kBoxes];
-  int next_ = kBoxes;  // The first box of that tile that is not yet written.
+  Slices slices_;
+  Words kept_[kSlicesPerTile];
+  int next_ = kSlicesPerTile;  // The first slice of the latest tile that is not yet written.
 };
+
+// ---- From shared memory to the result.
+
+// Stores a slice. TMA takes the boxes that lie wholly within the group. It would copy too many rows
+// of the box in which the group ends, so the warp copies those itself, 16 bytes at a time.
+__device__ inline void StoreSlice(const Result& result, int n, const Tile& tile, int column,
+                                  const Slices& slices) {
+  const int rows = max(0, min(tile.row_end - tile.row, kTileRows));
+  const int boxes = RAGGED_K ? CeilDiv(rows, kStoreRows) : rows / kStoreRows;
+  PublishToTma();
+  if (Lane() < boxes) {
+    const int row = tile.row + Lane() * kStoreRows;
+    Store({&result.map, column, row, RAGGED_K ? tile.group : 0}, slices.BoxOf(Lane()));
+  }
+  EndStores();
+  const int byte = Lane() % 8 * 16;
+  if (column + byte / kOutBytes < n) {
+#pragma unroll 1
+    for (int row = boxes * kStoreRows + Lane() / 8; row < rows; row += 4) {
+      char* to = result.data + ((long long)(tile.row + row) * n + column) * kOutBytes + byte;
+      *reinterpret_cast<uint4*>(to) = *Pointer<uint4>(Swizzled(slices.BoxOf(0), row, byte));
+    }
+  }
+  WaitForStoresToRead<0>();
+}
+
+__device__ inline void StoreTiles(const Arguments& arguments) {
+  TileQueue tiles;
+  Slices slices;
+  const auto store_tile = [&](const Result& result, const Tile& tile) {
+#pragma unroll 1
+    for (int slice = 0; slice < kSlicesPerTile; ++slice, slices.Advance()) {
+      slices.WaitUntilFilled();
+      StoreSlice(result, arguments.n, tile, tile.column + slice * kSliceColumns, slices);
+      slices.Released().ArriveAsWarp();
+    }
+  };
+  for (Tile tile = tiles.Pop(); tile.exists; tile = tiles.Pop()) {
+    if constexpr (PREACTIVATION) store_tile(arguments.preactivation, tile);
+    store_tile(arguments.out, tile);
+  }
+  WaitForStores();
+}
 
 }  // namespace ltgemm::grouped

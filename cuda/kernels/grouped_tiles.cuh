@@ -1,80 +1,175 @@
-// The order in which the grouped product's thread blocks visit the tiles of the result.
+// Which tiles of the grouped product's result a thread block works on, and how its warps learn of
+// them. `grouped.cu` lists the macros.
 #pragma once
 
 #include "kernels/grouped.h"
+#include "kernels/hopper.cuh"
 
 namespace ltgemm::grouped {
 
-constexpr int kTileRows = 128;
+using namespace hopper;
+
+// With a gate, the left half of a tile's 256 sums is the gate's, and the result is half as wide.
+constexpr int kTileColumns = GATED ? 128 : 256;
+
+constexpr int kStageK = EIGHT_BIT ? 128 : 64;  // The elements of K in a stage.
+
+// The number of clusters, this block's cluster, and its place in that.
+__device__ inline int Clusters() { return gridDim.x / CLUSTER_SIZE; }
+__device__ inline int Cluster() { return blockIdx.x / CLUSTER_SIZE; }
+__device__ inline int Rank() { return blockIdx.x % CLUSTER_SIZE; }
+__device__ inline int CeilDiv(int x, int y) { return (x + y - 1) / y; }
 
 // One tile of the result, and the part of K that it sums over.
-struct Tile {
+struct alignas(16) Tile {
   int group;
   int row, row_end;  // The tile starts at `row`. Rows from `row_end` on are not its group's.
   int column;
   int k_begin, k_end;  // If these are equal, the tile is all zeros.
-  bool shares_b;       // The cluster's other block has the same columns, and not the same rows.
+  int shares_b;        // The cluster's other block has the same columns, and not the same rows.
+  int exists;          // Zero marks the end of the queue.
+
+  __device__ int Stages() const { return CeilDiv(k_end - k_begin, kStageK); }
+};
+static_assert(sizeof(Tile) == kTileBytes);
+
+// One warp finds the block's tiles, and passes them to the others through shared memory. So the
+// search, with its divisions and reads of global memory, never holds up a load or a multiply.
+class TileQueue : public Ring<kQueuedTiles, kQueueBarrierOffset> {
+ public:
+  __device__ void Push(const Tile& tile) {
+    WaitUntilReleased();
+    if (Lane() == 0) Entry() = tile, Filled().Arrive();
+    Advance();
+  }
+
+  // Every warp that reads the queue must take every tile, up to the one that does not exist.
+  __device__ Tile Pop() {
+    WaitUntilFilled();
+    const Tile tile = Entry();
+    Released().ArriveAsWarp();
+    Advance();
+    return tile;
+  }
+
+ private:
+  __device__ Tile& Entry() const { return Pointer<Tile>(Shared(kQueueOffset))[Slot()]; }
 };
 
-// Walks through the groups, and deals their tiles to the clusters in turn. Every thread that needs
-// the sequence computes it for itself, from the groups' bounds in global memory.
+// The tiles of one group, in the order in which clusters take them. In a *turn*, each block of a
+// cluster takes one tile.
 //
 // With ragged rows, a group's tiles start at its first row, so nothing is padded. The rows before
 // the first group and after the last are two more groups, which sum over nothing. With a ragged K,
 // every group has a whole matrix of the result, and sums over its own rows of the operands.
 //
-// The two blocks of a cluster take tiles above each other and share `b`, the larger operand. In a
-// group's odd last row of tiles, they take tiles side by side and share `a`.
-template <bool kRaggedK, int kTileColumns, int kClusterSize>
-class TileWalk {
+// The two blocks of a cluster take tiles above each other and share `b`, the larger operand. In an
+// odd last row of tiles, they take tiles side by side and share `a`.
+class GroupTiles {
  public:
-  __device__ explicit TileWalk(const Arguments& arguments)
-      : arguments_(arguments),
-        width_((arguments.n - 1) / (kTileColumns * kClusterSize) + 1),
-        group_(kRaggedK ? 0 : -1),
-        index_(blockIdx.x / kClusterSize) {}
-
-  // Gives this block's next tile, or returns false if there is none.
-  __device__ bool Next(Tile& tile) {
-    for (; group_ < arguments_.groups + !kRaggedK; ++group_) {
-      tile = WholeGroup();
-      const int height = (tile.row_end - tile.row + kTileRows - 1) / kTileRows;
-      if (index_ < height * width_) {
-        // Going down a band before moving right lets concurrent tiles share operands in L2.
-        const int band = index_ / (kBandHeight * width_), within = index_ % (kBandHeight * width_);
-        const int band_height = min(kBandHeight, height - band * kBandHeight);
-        const int down = within % band_height;
-        tile.shares_b = kClusterSize == 2 && (down | 1) < band_height;
-        const int row = tile.shares_b ? down / 2 * 2 + Rank() : down;
-        const int column = tile.shares_b ? down % 2 : Rank();
-        tile.row += (band * kBandHeight + row) * kTileRows;
-        tile.column = (within / band_height * kClusterSize + column) * kTileColumns;
-        index_ += gridDim.x / kClusterSize;
-        return true;
-      }
-      index_ -= height * width_;
-    }
-    return false;
+  __device__ GroupTiles(const Arguments& arguments, int group) {
+    const bool before = group < 0, after = group == arguments.groups;
+    const int begin = before ? 0 : __ldg(arguments.bounds + group);
+    const int end = after ? arguments.m : __ldg(arguments.bounds + group + 1);
+    whole_ = RAGGED_K ? Tile{group, 0, arguments.m, 0, begin, end}
+                      : Tile{group, begin, end, 0, 0, before || after ? 0 : arguments.k};
+    height_ = CeilDiv(whole_.row_end - whole_.row, kTileRows);
+    width_ = CeilDiv(arguments.n, kTileColumns);
   }
 
-  // This block's place in its cluster.
-  __device__ static int Rank() { return blockIdx.x % kClusterSize; }
+  // How many turns of a cluster the group takes, and how many stages each has.
+  __device__ int Turns() const { return Turns(height_); }
+  __device__ int Stages() const { return whole_.Stages(); }
+
+  // This block's tile in one of those turns. Going down a band of rows before moving right lets
+  // concurrent tiles share operands in L2.
+  __device__ Tile At(int turn) const {
+    const int band = turn / Turns(kBandHeight), within = turn % Turns(kBandHeight);
+    const int band_height = min(kBandHeight, height_ - band * kBandHeight);
+    const int down = within % band_height, left = within / band_height * CLUSTER_SIZE;
+    int row = down, column = left + Rank();
+    Tile tile = whole_;
+    if (CLUSTER_SIZE == 2 && left == width_ - 1) {  // An odd last column.
+      row = 2 * down + Rank(), column = left, tile.shares_b = true;
+    } else if (CLUSTER_SIZE == 2 && (down | 1) < band_height) {
+      row = down / 2 * 2 + Rank(), column = left + down % 2, tile.shares_b = true;
+    }
+    tile.row += (band * kBandHeight + row) * kTileRows;
+    tile.column = column * kTileColumns;
+    tile.exists = true;
+    return tile;
+  }
 
  private:
   static constexpr int kBandHeight = 16;
 
-  __device__ Tile WholeGroup() const {
-    const bool before = group_ < 0, after = group_ == arguments_.groups;
-    const int begin = before ? 0 : __ldg(arguments_.bounds + group_);
-    const int end = after ? arguments_.m : __ldg(arguments_.bounds + group_ + 1);
-    if constexpr (kRaggedK) return {group_, 0, arguments_.m, 0, begin, end};
-    return {group_, begin, end, 0, 0, before || after ? 0 : arguments_.k};
-  }
+  __device__ int Turns(int height) const { return CeilDiv(height * width_, CLUSTER_SIZE); }
 
-  const Arguments& arguments_;
-  const int width_;  // The number of clusters side by side in the result.
-  int group_;
-  int index_;  // Of this cluster's next tile, counted from the first of `group_`.
+  Tile whole_;
+  int height_, width_;  // In tiles.
 };
+
+// With ragged rows all turns take equally long, so the clusters take them in rotation. Each lane of
+// the warp counts the turns of one group, so that many small groups are passed quickly.
+__device__ inline void DealInRotation(const Arguments& arguments, TileQueue& queue) {
+  int turn = Cluster();  // Counted from the start of the group `first`.
+  for (int first = -1; first <= arguments.groups; first += 32) {
+    const int own = first + Lane();
+    const int turns = own <= arguments.groups ? GroupTiles(arguments, own).Turns() : 0;
+    const int end = RunningSum(turns), total = __shfl_sync(~0u, end, 31);
+    for (; turn < total; turn += Clusters()) {
+      const int lane = __popc(__ballot_sync(~0u, end <= turn));
+      const int begin = __shfl_sync(~0u, end - turns, lane);
+      queue.Push(GroupTiles(arguments, first + lane).At(turn - begin));
+    }
+    turn -= total;
+  }
+}
+
+// With a ragged K, a turn takes as long as its group is large, so it goes to a cluster that has had
+// little work. All blocks do the same bookkeeping, and agree without talking to each other.
+__device__ inline void DealToLeastBusy(const Arguments& arguments, TileQueue& queue) {
+  constexpr int kPerLane = kMaxBlocks / CLUSTER_SIZE / 32;
+  unsigned work[kPerLane];  // The stages dealt so far to the clusters 32 * i + Lane().
+#pragma unroll
+  for (int i = 0; i < kPerLane; ++i) work[i] = 32 * i + Lane() < Clusters() ? 0 : ~0u;
+
+  for (int group = 0; group < arguments.groups; ++group) {
+    const GroupTiles tiles(arguments, group);
+    const int stages = tiles.Stages() + 1;  // Storing a tile takes about as long as a stage.
+    for (int dealt = 0; dealt < tiles.Turns();) {
+      unsigned least = ~0u;
+#pragma unroll
+      for (int i = 0; i < kPerLane; ++i) least = min(least, work[i]);
+      least = __reduce_min_sync(~0u, least);
+      // One turn at a time would be too slow, so all clusters that are nearly as idle get one.
+      int ours = -1;
+#pragma unroll
+      for (int i = 0; i < kPerLane; ++i) {
+        const bool is_idle = work[i] - least <= stages / 4;
+        const unsigned idle_lanes = __ballot_sync(~0u, is_idle);
+        const int turn = dealt + __popc(idle_lanes & ((1u << Lane()) - 1));
+        if (is_idle && turn < tiles.Turns()) {
+          work[i] += stages;
+          if (32 * i + Lane() == Cluster()) ours = turn;
+        }
+        dealt += __popc(idle_lanes);
+      }
+      ours = __reduce_max_sync(~0u, ours);
+      if (ours >= 0) queue.Push(tiles.At(ours));
+    }
+  }
+}
+
+// Deals the turns of all groups to the clusters, and queues this block's tiles.
+__device__ inline void ScheduleTiles(const Arguments& arguments) {
+  TileQueue queue;
+  if constexpr (RAGGED_K) {
+    DealToLeastBusy(arguments, queue);
+  } else {
+    DealInRotation(arguments, queue);
+  }
+  queue.Push({});
+}
 
 }  // namespace ltgemm::grouped

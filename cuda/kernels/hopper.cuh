@@ -2,10 +2,32 @@
 // the target sm_90a. The PTX manual describes each under the name that appears in its asm.
 #pragma once
 
+#include "kernels/warp.cuh"
+
 namespace hopper {
 
 using Address = unsigned;  // In the block's shared memory.
 using Descriptor = unsigned long long;
+
+// The address of a byte in the block's dynamic shared memory.
+__device__ inline Address Shared(int offset) {
+  extern __shared__ __align__(1024) char dynamic_shared[];
+  return Address(__cvta_generic_to_shared(dynamic_shared)) + offset;
+}
+
+template <typename T>
+__device__ T* Pointer(Address address) {
+  return static_cast<T*>(__cvta_shared_to_generic(address));
+}
+
+// True in one thread of the warp. Unlike a test of the lane, it lets the compiler use the registers
+// that the whole warp shares, where TMA takes its operands from.
+__device__ inline bool IsElected() {
+  int elected;
+  asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.b32 %0, 1, 0, p; }"
+               : "=r"(elected));
+  return elected;
+}
 
 // ---- Barriers.
 
@@ -31,6 +53,12 @@ struct Barrier {
     asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address) : "memory");
   }
 
+  // Arrives once for the whole warp, when all its threads have got here.
+  __device__ void ArriveAsWarp() const {
+    __syncwarp();
+    if (Lane() == 0) Arrive();
+  }
+
   // Arrives, and makes the phase also wait until TMA has written this many bytes.
   __device__ void ArriveAndExpect(int bytes) const {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address), "r"(bytes)
@@ -50,6 +78,33 @@ struct Barrier {
         "r"(rank)
         : "memory");
   }
+};
+
+// A position in a ring of slots in shared memory, which some warps fill and others read and then
+// release. Each warp advances its own position. The barriers, two to a slot, start at `kOffset`.
+template <int kSlots, int kOffset>
+class Ring {
+ public:
+  // The whole block calls this, with the arrivals that it takes to fill and to release a slot.
+  __device__ static void Initialize(int to_fill, int to_release) {
+    if (threadIdx.x >= kSlots) return;
+    Ring ring;
+    ring.count_ = threadIdx.x;
+    ring.Filled().Initialize(to_fill);
+    ring.Released().Initialize(to_release);
+  }
+
+  __device__ int Slot() const { return count_ % kSlots; }
+  __device__ Barrier Filled() const { return {Shared(kOffset + 8 * Slot())}; }
+  __device__ Barrier Released() const { return {Filled().address + 8 * kSlots}; }
+
+  __device__ void WaitUntilFilled() const { Filled().Wait(count_ / kSlots % 2); }
+  // In the first lap this waits for the phase before the first, which counts as over.
+  __device__ void WaitUntilReleased() const { Released().Wait((count_ / kSlots + 1) % 2); }
+  __device__ void Advance() { ++count_; }
+
+ private:
+  unsigned count_ = 0;  // How many slots came before.
 };
 
 __device__ inline void SyncCluster() {
@@ -120,7 +175,8 @@ __device__ inline void LoadToBothBlocks(Address to, Box box, Barrier barrier) {
       : "memory");
 }
 
-// Each thread that wrote to shared memory must call this before TMA may read what it wrote.
+// TMA may read what threads wrote to shared memory only after this. Either the writers call it, or
+// a thread that has waited for them at a barrier.
 __device__ inline void PublishToTma() {
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 }

@@ -19,6 +19,7 @@
 
 #include "kernels/activations.cuh"
 #include "kernels/numbers.cuh"
+#include "kernels/warp.cuh"
 #include "kernels/weight_only.h"
 
 namespace ltgemm::weight_only {
@@ -28,8 +29,6 @@ using namespace numbers;
 constexpr int kK = K_LENGTH, kN = N_LENGTH;
 constexpr int kCodeBits = Bits(CODE_TYPE), kCodesPerWord = 32 / kCodeBits;
 constexpr bool kIsFp8 = CODE_TYPE == e4m3 || CODE_TYPE == e5m2;
-
-__device__ inline int Lane() { return threadIdx.x % 32; }
 
 // ---- Tiles of rows.
 
@@ -55,12 +54,7 @@ __device__ inline bool FindTile(const Arguments& arguments, int index, Tile& til
     const int begin = group < 0 ? 0 : group > groups ? m : __ldg(arguments.bounds + group);
     const int end = group >= groups ? m : __ldg(arguments.bounds + group + 1);
     const int count = (end - begin + ROWS - 1) / ROWS;
-    int total = count;  // Of this group and those before it.
-#pragma unroll
-    for (int distance = 1; distance < 32; distance *= 2) {
-      const int before = __shfl_up_sync(~0u, total, distance);
-      if (Lane() >= distance) total += before;
-    }
+    const int total = RunningSum(count);
     if (const unsigned reaching = __ballot_sync(~0u, index < total)) {
       const int lane = __ffs(reaching) - 1;
       const int row = __shfl_sync(~0u, begin + (index - total + count) * ROWS, lane);

@@ -1,5 +1,6 @@
 #include "ops/grouped.h"
 
+#include <algorithm>
 #include <cstring>
 
 #include "jit/loader.h"
@@ -89,24 +90,29 @@ grouped::Arguments CheckedArguments(const GroupedCall& call) {
   return arguments;
 }
 
-// Maps a matrix or a stack of them. With `stops_at_group_end`, it makes the special map that
-// grouped::TensorMap describes.
-grouped::TensorMap Map(const Array& array, int box_rows, bool stops_at_group_end = false) {
-  grouped::TensorMap result = {};
-  if (!array) return result;
-  TensorView view = ViewOf(array);
-  if (stops_at_group_end) {
-    view.sizes = {array.columns(), box_rows, array.rows()};
-    view.strides[1] = view.strides[0];
-  }
+grouped::TensorMap Map(const TensorView& view, int box_rows) {
+  grouped::TensorMap result;
   const CUtensorMap map = MakeTensorMap(view, box_rows);
   static_assert(sizeof map == sizeof result);
   std::memcpy(&result, &map, sizeof map);
   return result;
 }
 
+// Maps an operand. `kernels/grouped.h` explains the axes of one whose rows belong to groups.
+grouped::TensorMap MapOperand(const Array& array, bool ragged_k) {
+  TensorView view = ViewOf(array);
+  if (array.rank == 2) {
+    const int64_t rows = array.rows(), y = std::min<int64_t>(grouped::kLoadRows, rows);
+    // With ragged rows, boxes reach the last row through y, and no (y, z) may lie beyond it.
+    view.sizes[1] = ragged_k ? grouped::kLoadRows : y;
+    view.sizes[2] = ragged_k ? rows : rows - y + 1;
+    view.strides[1] = view.strides[0];
+  }
+  return Map(view, grouped::kLoadRows);
+}
+
 grouped::Result MapResult(const Array& array) {
-  return {Map(array, grouped::kStoreRows), array.As<char>()};
+  return {Map(ViewOf(array), grouped::kStoreRows), array.As<char>()};
 }
 
 Macros ChooseVariant(const GroupedCall& call) {
@@ -142,15 +148,16 @@ void RunGrouped(const FfiCall& ffi) {
   ReadArrays(ffi, kBuffers, call);
 
   grouped::Arguments arguments = CheckedArguments(call);
-  arguments.a = Map(call.a, grouped::kLoadRows, call.RaggedK());
-  arguments.b = Map(call.b, grouped::kLoadRows, call.RaggedK());
-  arguments.b_gate = Map(call.b_gate, grouped::kLoadRows);
+  arguments.a = MapOperand(call.a, call.RaggedK());
+  arguments.b = MapOperand(call.b, call.RaggedK());
+  if (call.b_gate) arguments.b_gate = MapOperand(call.b_gate, false);
   arguments.out = MapResult(call.out);
-  arguments.preactivation = MapResult(call.preactivation);
+  if (call.preactivation) arguments.preactivation = MapResult(call.preactivation);
 
   const CUfunction kernel = FindKernel("grouped.cu", "ltgemm_grouped", ChooseVariant(call),
                                        Target::kArchitectureSpecific, grouped::kSharedBytes);
-  const int multiprocessors = DeviceAttribute(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT);
+  const int multiprocessors =
+      std::min(DeviceAttribute(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT), grouped::kMaxBlocks);
   const int blocks = multiprocessors - multiprocessors % call.cluster_size;
   void* parameters[] = {&arguments};
   Check(Cuda().cuLaunchKernel(kernel, blocks, 1, 1, grouped::kThreads, 1, 1, grouped::kSharedBytes,

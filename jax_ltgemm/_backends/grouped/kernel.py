@@ -24,9 +24,8 @@ from jax_ltgemm._core.problem import (
 
 _MAX_LENGTH = 2**30
 _ROW_BYTES = 16  # TMA needs every row to be a multiple of this long.
-_TILE_COLUMNS = 256
-# A pair of blocks shares its loads, and covers columns two tiles at a time. With an odd number of
-# tiles side by side some blocks idle, which costs more than the sharing saves below this many.
+_TILE_ROWS, _TILE_COLUMNS = 128, 256
+# With this many tiles side by side, one idle block costs less than a pair's shared loads save.
 _MANY_TILES = 15
 
 
@@ -87,12 +86,13 @@ def run(problem: Problem, operands: Operands, device: Device) -> tuple[list[jax.
     out = jax.ShapeDtypeStruct([padded[x] for x in problem.out_axes], problem.out_dtype)
     activation = problem.hidden_activation if "b_gate" in operands else problem.activation
     fast = problem.arithmetic.fast_accumulation and "a_blocks" not in buffers
+    group_rows = sizes[rows] if has_ragged_k(problem) else ceil_div(sizes[rows], sizes["e"])
     emitted = call.Call(
         results=dict.fromkeys(problem.results, out),
         activation=activation.name if activation else "none",
         b_has_k_first=b_axes[-1] == columns,
         promote=dtypes[0] in FP8 and not fast,
-        cluster_size=_cluster_size(sizes[columns] * (2 if "b_gate" in operands else 1)),
+        cluster_size=_cluster_size(group_rows, sizes[columns] * (2 if "b_gate" in operands else 1)),
     )
     results = [x[..., : sizes[rows], : sizes[columns]] for x in call.launch(emitted, buffers)]
 
@@ -155,9 +155,11 @@ def _float32_buffers(problem: Problem, operands: Operands) -> dict[str, tuple[La
     return buffers | {"row_scale": (a_scale, "m"), "column_scale": (b_scale, "e" + columns)}
 
 
-def _cluster_size(columns: Size) -> int:
-    tiles = ceil_div(columns, _TILE_COLUMNS)
-    return 2 if isinstance(tiles, int) and (tiles % 2 == 0 or tiles >= _MANY_TILES) else 1
+def _cluster_size(group_rows: Size, columns: Size) -> int:
+    """Pairs of blocks share their loads. But one idles if a group has an odd number of tiles."""
+    height, width = ceil_div(group_rows, _TILE_ROWS), ceil_div(columns, _TILE_COLUMNS)
+    is_one_short_row = height == 1 and isinstance(width, int) and width < _MANY_TILES
+    return 1 if is_one_short_row and width % 2 else 2
 
 
 GROUPED = Kernel(obstacle, run)

@@ -1,0 +1,105 @@
+// What the grouped product does to its sums before it stores them. `grouped.cu` lists the macros.
+#pragma once
+
+#include "kernels/activations.cuh"
+#include "kernels/grouped.h"
+#include "kernels/grouped_stores.cuh"
+#include "kernels/grouped_tiles.cuh"
+#include "kernels/numbers.cuh"
+
+namespace ltgemm::grouped {
+
+// Rounds both values to OUT_TYPE, as if they had been stored and loaded again.
+__device__ inline void Round(float& low, float& high) {
+  if constexpr (OUT_TYPE != f32) {
+    const float2 rounded = Unpack<OUT_TYPE>(Pack<OUT_TYPE>(low, high));
+    low = rounded.x, high = rounded.y;
+  }
+}
+
+// The upper of a thread's two sums in one of its 64 columns. The lower comes two after it.
+__device__ inline int FirstSumOf(int column) { return column / 2 * 4 + column % 2; }
+
+// A value for each of a tile's columns, spread over a warp's registers.
+class ColumnValues {
+ public:
+  // `values` has a row of `n` for each group. Columns past the edge are never stored, so they may
+  // take any value.
+  __device__ void Load(const float* values, int n, const Tile& tile) {
+    const float* row = values + (long long)tile.group * n;
+#pragma unroll
+    for (int i = 0; i < kTileColumns / 32; ++i) {
+      own_[i] = __ldg(row + min(tile.column + 32 * i + Lane(), n - 1));
+    }
+  }
+
+  // The value for one of this thread's 64 columns. The whole warp must ask together.
+  __device__ float Of(int column) const {
+    return __shfl_sync(~0u, own_[column / 8], ColumnOf(FirstSumOf(column % 8)));
+  }
+
+ private:
+  float own_[kTileColumns / 32];
+};
+
+// What the epilogue reads from global memory. It is made before the tile is multiplied, so that
+// those reads have arrived by the time they are needed.
+class Epilogue {
+ public:
+  __device__ Epilogue(const Arguments& arguments, const Tile& tile, int warp_row) {
+    if constexpr (SCALES || GATED) {
+      const float* factors = GATED ? arguments.out_scale : arguments.row_scale;
+#pragma unroll
+      for (int i = 0; i < 2; ++i) {
+        row_factors_[i] = __ldg(factors + min(warp_row + RowOf(2 * i), arguments.m - 1));
+      }
+    }
+    if constexpr (SCALES) column_scales_.Load(arguments.column_scale, arguments.n, tile);
+    if constexpr (BIAS) bias_.Load(arguments.bias, arguments.n, tile);
+  }
+
+  // Gives each thread the scales of its own columns. There is time for that while the tile's last
+  // multiplies run, and the registers of the slices that `Writer` kept are free by then.
+  __device__ void Prepare() {
+#pragma unroll
+    for (int column = 0; SCALES && column < kSums / 2; ++column) {
+      own_scales_[column] = column_scales_.Of(column);
+    }
+  }
+
+  // Turns the sums into the activation's argument.
+  __device__ void ScaleAndAddBias(Sums& sums) const {
+#pragma unroll
+    for (int column = 0; column < kSums / 2; ++column) {
+      float &upper = sums[FirstSumOf(column)], &lower = sums[FirstSumOf(column) + 2];
+      if constexpr (SCALES) {
+        upper = upper * row_factors_[0] * own_scales_[column];
+        lower = lower * row_factors_[1] * own_scales_[column];
+      }
+      if constexpr (BIAS) {
+        const float bias = bias_.Of(column);
+        upper += bias, lower += bias;
+      }
+    }
+  }
+
+  __device__ void Activate(Sums& sums) const {
+#pragma unroll
+    for (int i = 0; i < kTileColumns / 2; ++i) {
+      if constexpr (GATED) {
+        // Under `grad` both projections are stored, and the result must be the same here.
+        float &gate = sums[i], &up = sums[i + kSums / 2];
+        Round(gate, up);
+        sums[i] = activations::ACTIVATION(gate).value * up * row_factors_[i / 2 % 2];
+      } else {
+        sums[i] = activations::ACTIVATION(sums[i]).value;
+      }
+    }
+  }
+
+ private:
+  ColumnValues column_scales_, bias_;
+  float row_factors_[2], own_scales_[kSums / 2];
+};
+
+}  // namespace ltgemm::grouped
