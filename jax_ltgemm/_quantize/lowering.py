@@ -22,6 +22,8 @@ from jax_ltgemm._sharding.partition import Partition, max_over_devices, mesh_axe
 
 # With no more rows than this, the kernel's tiles would be almost empty, and XLA is faster.
 _FEW_ROWS = 16
+# XLA takes up to four times as long as the kernel to find the maxima of these tiles.
+_COLUMNS = (-1, 1)
 
 
 def input_labels(rank: int) -> str:
@@ -91,7 +93,7 @@ class ShardedQuantizer:
         blocks = {copy.block for copy in self.copies if -1 in copy.block}
         if not blocks:
             return [{}] * count_gate_outputs(len(inputs))
-        if self.activation or len(blocks) > 1:
+        if self.activation or len(blocks) > 1 or _COLUMNS in blocks:
             return call.measure(self.activation, inputs, blocks)
         # XLA can take a single kind of maximum in the kernel that produces the input.
         return [{block: reference.maxima(inputs[0], block) for block in blocks}]

@@ -9,6 +9,7 @@ import functools
 from collections.abc import Sequence
 
 import jax
+from jax.ad_checkpoint import checkpoint_name
 
 from jax_ltgemm._core.problem import Operands, Problem, subset
 from jax_ltgemm._fp8 import passes
@@ -17,6 +18,10 @@ from jax_ltgemm._fp8.recipe import Recipe
 from jax_ltgemm._quantize.scaled import Scaled
 from jax_ltgemm._ragged import derivatives
 from jax_ltgemm._ragged.primitive import bind
+
+# What `jax.checkpoint` policies know the weights' copy for the input's gradient by. It is made
+# together with the forward product's copy, so saving it spares two more passes over the weights.
+WEIGHT_COPY = "ltgemm_weight_copy"
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
@@ -35,8 +40,10 @@ def _apply_recipe_jvp(
     terms: list[jax.Array] = []
     if "a" in nonzero:
         # A frozen weight's scales suit only the forward product, so its transpose is not in FP8.
-        factors = {"a": nonzero["a"], **weights["n"].as_operands("b"), "bounds": operands["bounds"]}
-        terms += bind(affine, factors, None if "b_scale" in operands else recipe)
+        is_frozen, b = "b_scale" in operands, weights["n"].as_operands("b")
+        b = b if is_frozen else jax.tree.map(lambda x: checkpoint_name(x, WEIGHT_COPY), b)
+        factors = {"a": nonzero["a"], **b, "bounds": operands["bounds"]}
+        terms += bind(affine, factors, None if is_frozen else recipe)
     if "b" in nonzero:
         terms += bind(affine, {**subset(operands, "a", "bounds"), "b": nonzero["b"]})
     forward = functools.partial(_forward, recipe, operands, weights["k"])
@@ -46,9 +53,9 @@ def _apply_recipe_jvp(
 def _weights(recipe: Recipe, problem: Problem, operands: Operands, contracted: str) -> Copies:
     if "b_scale" in operands:
         return dict.fromkeys(contracted, Scaled.from_operands(operands, "b"))
-    return quantize_for_products([operands["b"]], contracted, recipe, "weight", problem, padded=())[
-        0
-    ]
+    b = operands["b"]
+    (copies,) = quantize_for_products([b], contracted, recipe, "weight", problem, padded=())
+    return copies
 
 
 def _forward(
