@@ -64,6 +64,7 @@ nanobind_add_module(_extension STABLE_ABI NOMINSIZE NB_SUPPRESS_WARNINGS
   cuda/module.cc
   cuda/ops/grouped.cc
   cuda/ops/quantize.cc
+  cuda/ops/spread.cc
   cuda/ops/weight_only.cc
   cuda/runtime/ffi.cc
   cuda/runtime/libraries.cc

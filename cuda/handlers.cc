@@ -3,6 +3,7 @@
 #include "cublaslt/handler.h"
 #include "ops/grouped.h"
 #include "ops/quantize.h"
+#include "ops/spread.h"
 #include "ops/weight_only.h"
 
 namespace ltgemm {
@@ -42,6 +43,7 @@ void* Handler() {
 std::map<std::string, void*> Handlers() {
   return {
       {"ltgemm_kernel_grouped_v1", Handler<RunGrouped>()},
+      {"ltgemm_kernel_spread_v1", Handler<RunSpread>()},
       {"ltgemm_kernel_weight_only_v1", Handler<RunWeightOnly>()},
       {"ltgemm_matmul_v1", Handler<RunMatmul>()},
       {"ltgemm_quantize_v1", Handler<RunQuantize>()},

@@ -16,6 +16,7 @@ from jax.interpreters import mlir
 
 import jax_ltgemm as lt
 from jax_ltgemm._backends import devices, select
+from jax_ltgemm._backends import spread as spread_call
 from jax_ltgemm._backends.grouped import call as grouped_call
 from jax_ltgemm._backends.weight_only import call as weight_only_call
 from jax_ltgemm._gemm.lowering import lower_elsewhere, lower_for_cuda
@@ -24,6 +25,7 @@ from jax_ltgemm._quantize import call as quantizer_call
 from jax_ltgemm._quantize.lowering import lower as lower_quantizer
 from jax_ltgemm._quantize.primitive import quantize_p
 from jax_ltgemm._ragged import lowering as ragged_lowering
+from jax_ltgemm._ragged.permute import lower_spread, spread_p
 from jax_ltgemm._ragged.primitive import ragged_p
 from tests.support import (
     emulated_cublaslt,
@@ -75,6 +77,7 @@ def _lower_on_the_cpu(as_for_cuda):
     mlir.register_lowering(quantize_p, functools.partial(lower_quantizer, as_for_cuda), "cpu")
     grouped = ragged_lowering.lower_for_cuda if as_for_cuda else ragged_lowering.lower_elsewhere
     mlir.register_lowering(ragged_p, grouped, "cpu")
+    mlir.register_lowering(spread_p, functools.partial(lower_spread, as_for_cuda), "cpu")
     jax.clear_caches()
 
 
@@ -89,6 +92,7 @@ def planner_on_the_cpu(launch=emulated_cublaslt.launch):
             ),
             mock.patch.object(quantizer_call, "launch", emulated_quantizer.launch),
             mock.patch.object(grouped_call, "launch", emulated_grouped.launch),
+            mock.patch.object(spread_call, "launch", emulated_grouped.spread),
             mock.patch.object(weight_only_call, "launch", emulated_weight_only.launch),
             mock.patch.object(devices, "current_device", lambda: devices.ASSUMED_H100),
         ):

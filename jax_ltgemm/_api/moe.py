@@ -2,11 +2,11 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 from jax.typing import ArrayLike
 
 from jax_ltgemm._api.custom_activation import apply_function, is_stateless
@@ -19,8 +19,8 @@ from jax_ltgemm._core.dtypes import COMPLEX, F16, at_least_f32
 from jax_ltgemm._core.problem import Implementation
 from jax_ltgemm._fp8.recipe import RecipeLike, check_weight
 from jax_ltgemm._quantize.frozen import Frozen, Weight, as_weight
-from jax_ltgemm._ragged import groups, reference
-from jax_ltgemm._ragged.permute import permute
+from jax_ltgemm._ragged import fp8, groups, reference
+from jax_ltgemm._ragged.permute import collect, permute, spread
 from jax_ltgemm._ragged.sharded import on_automatic_axes
 from jax_ltgemm._sharding import meshes
 
@@ -42,7 +42,8 @@ def moe(
         sum over j of  weights[j] * gated_mlp(x, w_gate[e], w_up[e], w_down[e]),  e = experts[j]
 
     No token is dropped, and the same inputs give the same bits. Gradients flow to `x`, `weights`
-    and the three matrices. The backward pass saves only the two projections and the routing.
+    and the three matrices. The backward pass saves only the two projections and the routing, and
+    with a recipe an FP8 copy of the matrices.
 
     Args:
         x: `[..., D]`, of a floating type. The result has its shape and type.
@@ -112,7 +113,7 @@ def _moe(
     sorting = groups.sort_by_group(jnp.where(valid, experts, count).ravel(), count)
     weights = jnp.where(valid, weights.astype(at_least_f32(x.dtype)), 0)
     # The sorted tokens and the hidden array are large and cheap, so the backward pass remakes them.
-    policy = jax.checkpoint_policies.save_only_these_names(reference.PROJECTION)
+    policy = jax.checkpoint_policies.save_only_these_names(reference.PROJECTION, fp8.WEIGHT_COPY)
     apply: Callable[..., jax.Array] = functools.partial(_apply_experts, options)
     if is_stateless(options.activation):
         apply = jax.checkpoint(apply, policy=policy)
@@ -130,10 +131,9 @@ def _apply_experts(
 ) -> jax.Array:
     """Gives each token a row for each of its experts, and sorts those rows by expert."""
     order, inverse, bounds = sorting
-    pairs_shape, dtype = (*weights.shape, x.shape[-1]), at_least_f32(x.dtype)
-    # Going through float32 changes no value here, but makes the transpose sum in float32.
-    pairs = jnp.broadcast_to(x.astype(dtype)[..., None, :], pairs_shape).astype(x.dtype)
-    rows = permute(lax.collapse(pairs, 0, -1), order, inverse)
+    fan = math.prod(x.shape[:-1]), weights.shape[-1]
+    routing = order, inverse, fan, options.implementation
+    rows = spread(x.reshape(fan[0], x.shape[-1]), *routing)
 
     # If the router's weight multiplies the hidden array, its gradient needs only that array, and
     # not the experts' outputs. But float16, or one FP8 scale for all rows, lacks the range for it.
@@ -142,8 +142,10 @@ def _apply_experts(
     row_factors = permute(factors.reshape(weights.size, 1), order, inverse)
     hidden = _weighted_gate(options, rows, row_factors, bounds, w_gate, w_up)
     out = run_ragged(ragged_product(hidden, w_down, bounds, options.without_activation()))
-    outputs = permute(out, inverse, order).reshape(pairs_shape).astype(dtype)
-    return (outputs if weight_first else outputs * weights[..., None]).sum(-2).astype(x.dtype)
+    if weight_first:
+        return collect(out, *routing).reshape(x.shape).astype(x.dtype)
+    outputs = permute(out, inverse, order).reshape(*weights.shape, x.shape[-1])
+    return (outputs.astype(weights.dtype) * weights[..., None]).sum(-2).astype(x.dtype)
 
 
 def _weighted_gate(

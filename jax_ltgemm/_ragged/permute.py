@@ -1,7 +1,11 @@
-"""A primitive that permutes the rows of a matrix.
+"""Two primitives that move rows between their own order and that of their groups.
 
-The transpose of a gather is a scatter-add, which is slow and not deterministic. The transpose of
-this primitive is a gather too, by the inverse permutation.
+`spread` copies each row to its places in the sorted matrix, and `collect` sums the rows at those
+places. Each is the other's transpose. The transpose of a plain gather would be a scatter-add, which
+is slow and not deterministic.
+
+`order` and `inverse` are mutually inverse permutations `[..., rows * copies]`, as in `Sorting`.
+Copy `j` of row `r` has the number `r * copies + j`.
 """
 
 import functools
@@ -13,29 +17,43 @@ import jax.numpy as jnp
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir, xla
 
-from jax_ltgemm._sharding import meshes
+from jax_ltgemm._backends import devices
+from jax_ltgemm._backends import spread as kernel
+from jax_ltgemm._core.axes import Size
+from jax_ltgemm._core.dtypes import at_least_f32
+from jax_ltgemm._core.problem import Implementation
+from jax_ltgemm._sharding import automatic, meshes
 
-permute_p = Primitive("ltgemm_permute")
+spread_p, collect_p = Primitive("ltgemm_spread"), Primitive("ltgemm_collect")
+
+Fan = tuple[Size, Size]  # The number of rows, and of copies of each.
 
 
 def permute(x: jax.Array, order: jax.Array, inverse: jax.Array) -> jax.Array:
-    """`x[order]`, for `x[..., rows, columns]` and mutually inverse permutations `[..., rows]`."""
-    return permute_p.bind(*meshes.vary_alike([x, order, inverse]))
+    """`x[order]`, for `x[..., rows, columns]`."""
+    return spread(x, order, inverse, (x.shape[-2], 1), None)
 
 
-def _gather(x: jax.Array, order: jax.Array, inverse: jax.Array) -> jax.Array:
-    return jnp.take_along_axis(x, order[..., None], -2, mode="promise_in_bounds")
+def spread(
+    x: jax.Array,
+    order: jax.Array,
+    inverse: jax.Array,
+    fan: Fan,
+    implementation: Implementation | None,
+) -> jax.Array:
+    """From `x[..., rows, columns]`, gives the sorted `[..., rows * copies, columns]`."""
+    return _bind(spread_p, x, order, inverse, fan=fan, implementation=implementation)
 
 
-def _permute_transpose(cotangent: Any, x: Any, order: jax.Array, inverse: jax.Array) -> list[Any]:
-    is_zero = isinstance(cotangent, ad.Zero)
-    return [None if is_zero else permute(cotangent, inverse, order), None, None]
-
-
-def _permute_batch(arrays: Sequence[jax.Array], dims: Sequence[int | None]) -> tuple[Any, int]:
-    pairs = list(zip(arrays, dims, strict=True))
-    size = next(x.shape[dim] for x, dim in pairs if dim is not None)
-    return permute(*(batch_first(x, dim, size) for x, dim in pairs)), 0
+def collect(
+    x: jax.Array,
+    order: jax.Array,
+    inverse: jax.Array,
+    fan: Fan,
+    implementation: Implementation | None,
+) -> jax.Array:
+    """Sums each row's copies in the sorted `x`, in at least float32."""
+    return _bind(collect_p, x, order, inverse, fan=fan, implementation=implementation)
 
 
 def batch_first(x: jax.Array, dim: int | None, size: int) -> jax.Array:
@@ -43,11 +61,68 @@ def batch_first(x: jax.Array, dim: int | None, size: int) -> jax.Array:
     return jnp.broadcast_to(x, (size, *x.shape)) if dim is None else jnp.moveaxis(x, dim, 0)
 
 
-permute_p.def_impl(functools.partial(xla.apply_primitive, permute_p))
-permute_p.def_abstract_eval(lambda x, order, inverse: x)
-ad.defjvp(
-    permute_p, lambda tangent, x, order, inverse: permute(tangent, order, inverse), None, None
-)
-ad.primitive_transposes[permute_p] = _permute_transpose
-batching.primitive_batchers[permute_p] = _permute_batch
-mlir.register_lowering(permute_p, mlir.lower_fun(_gather, multiple_results=False))
+def lower_spread(
+    cuda: bool,
+    ctx: mlir.LoweringRuleContext,
+    *args: Any,
+    fan: Fan,
+    implementation: Implementation | None,
+) -> Sequence[Any]:
+    is_sharded = automatic.is_needed(ctx) or meshes.explicit_mesh(ctx.avals_in) is not None
+    # An export would have to list one more target, and only for some shapes.
+    for_export = ctx.module_context.lowering_parameters.for_export
+    may_use_kernel = cuda and implementation in (None, "cuda") and not (is_sharded or for_export)
+
+    def function(x: jax.Array, order: jax.Array, inverse: jax.Array) -> jax.Array:
+        if may_use_kernel and kernel.is_faster(x, fan[1], devices.current_device()):
+            return kernel.launch(x, inverse.reshape(fan))
+        return _take_rows(x, order // fan[1])
+
+    return mlir.lower_fun(function, multiple_results=False)(ctx, *args)
+
+
+def _sum_copies(
+    x: jax.Array, order: jax.Array, inverse: jax.Array, *, fan: Fan, implementation: Any
+) -> jax.Array:
+    copies = _take_rows(x, inverse).reshape(*x.shape[:-2], *fan, x.shape[-1])
+    return copies.astype(at_least_f32(x.dtype)).sum(-2).astype(x.dtype)
+
+
+def _take_rows(x: jax.Array, indices: jax.Array) -> jax.Array:
+    return jnp.take_along_axis(x, indices[..., None], -2, mode="promise_in_bounds")
+
+
+def _bind(primitive: Primitive, *arrays: jax.Array, **params: Any) -> jax.Array:
+    return primitive.bind(*meshes.vary_alike(arrays), **params)
+
+
+def _define_rules(primitive: Primitive, transposed: Primitive) -> None:
+    def result_type(x: Any, order: Any, inverse: Any, *, fan: Fan, implementation: Any) -> Any:
+        rows = order.shape[-1] if primitive is spread_p else fan[0]
+        return x.update(shape=(*x.shape[:-2], rows, x.shape[-1]))
+
+    def jvp(tangent: jax.Array, x: jax.Array, *permutations: jax.Array, **params: Any) -> jax.Array:
+        return _bind(primitive, tangent, *permutations, **params)
+
+    def transpose(cotangent: Any, x: Any, *permutations: jax.Array, **params: Any) -> list[Any]:
+        if isinstance(cotangent, ad.Zero):
+            return [None, None, None]
+        return [_bind(transposed, cotangent, *permutations, **params), None, None]
+
+    def batch(arrays: Sequence[jax.Array], dims: Sequence[int | None], **params: Any) -> Any:
+        pairs = list(zip(arrays, dims, strict=True))
+        size = next(x.shape[dim] for x, dim in pairs if dim is not None)
+        return _bind(primitive, *(batch_first(x, dim, size) for x, dim in pairs), **params), 0
+
+    primitive.def_impl(functools.partial(xla.apply_primitive, primitive))
+    primitive.def_abstract_eval(result_type)
+    ad.defjvp(primitive, jvp, None, None)
+    ad.primitive_transposes[primitive] = transpose
+    batching.primitive_batchers[primitive] = batch
+
+
+_define_rules(spread_p, transposed=collect_p)
+_define_rules(collect_p, transposed=spread_p)
+mlir.register_lowering(spread_p, functools.partial(lower_spread, False))
+mlir.register_lowering(spread_p, functools.partial(lower_spread, True), platform="cuda")
+mlir.register_lowering(collect_p, mlir.lower_fun(_sum_copies, multiple_results=False))

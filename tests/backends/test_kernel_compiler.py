@@ -153,6 +153,10 @@ def test_the_grouped_product_compiles(run, variant):
     assert is_cubin(run(f"build(None, {macros}, 'sm_90a', 'grouped.cu')"))
 
 
+def test_the_spreading_of_rows_compiles(run):
+    assert is_cubin(run("build(None, [], 'sm_80', 'spread.cu')"))
+
+
 WEIGHT_ONLY = {
     **dict.fromkeys(("X_TYPE", "OUT_TYPE", "SCALE_TYPE", "BIAS_TYPE"), "bf16"),
     **{"K_LENGTH": 576, "N_LENGTH": 200, "CODE_TYPE": "u4", "LAYOUT": "words", "ZERO_TYPE": "s8"},

@@ -11,13 +11,14 @@ from jax.sharding import PartitionSpec as P
 from jax.test_util import check_grads
 
 import jax_ltgemm as lt
+from jax_ltgemm._backends import spread
 from tests.experts.test_ragged_dot import step
 from tests.fp8.test_recipes import each_recipe
 from tests.sharding.test_sharding import both_kinds, mesh_of, put
 from tests.support import grouped_oracle as oracle
 from tests.support.fp8_oracle import assert_near
 from tests.support.lowered import lower
-from tests.support.oracle import BF16, F16, F32, I32, normal
+from tests.support.oracle import BF16, E4M3, F16, F32, I32, normal
 
 uses_host_devices = pytest.mark.usefixtures("on_host_devices")
 
@@ -151,6 +152,45 @@ def test_the_backward_pass_has_no_scatter_and_saves_only_the_projections():
     saved = jax.tree.leaves(jax.eval_shape(lambda *x: jax.vjp(function, *x)[1], *arrays))
     per_row = [(x.shape, x.dtype) for x in saved if x.ndim == 2 and x.shape[0] == experts.size]
     assert per_row == [((experts.size, 136), BF16)] * 2
+
+
+def test_a_recipe_saves_an_fp8_copy_of_each_matrix():
+    _, experts, arrays = layer()
+
+    def function(x, *rest):
+        return lt.moe(x, experts, *rest, recipe="fp8_row")
+
+    saved = jax.tree.leaves(jax.eval_shape(lambda *x: jax.vjp(function, *x)[1], *arrays))
+    assert [x.size for x in saved if x.dtype == E4M3] == [arrays[2].size] * 3
+
+
+def large_layer():
+    """Its tokens take just over 16 MiB."""
+    return layer((2**13 + 3,), count=2, width=2**10, hidden=8)
+
+
+@pytest.mark.parametrize(
+    ("make", "implementation", "calls"),
+    [(large_layer, None, 3), (large_layer, "xla", 0), (layer, None, 0)],
+)
+def test_a_kernel_spreads_tokens_that_do_not_fit_in_l2(make, implementation, calls):
+    function = functools.partial(lt.moe, implementation=implementation)
+    text = lower(functools.partial(both_passes, function), *make()).text
+    assert text.count("@ltgemm_kernel_spread_v1") == calls
+
+
+def test_an_export_needs_only_the_grouped_kernels_target():
+    _, experts, (x, *rest) = large_layer()
+    checks = [jax.export.DisabledSafetyCheck.custom_call("ltgemm_kernel_grouped_v1")]
+    export = jax.export.export(jax.jit(lt.moe), platforms=["cuda"], disabled_checks=checks)
+    assert "ltgemm_kernel_spread" not in export(x, experts, *rest).mlir_module()
+
+
+@pytest.mark.parametrize("dtype", [BF16, F32], ids=str)
+def test_the_kernel_that_spreads_tokens(way, dtype, monkeypatch):
+    monkeypatch.setattr(spread, "_LARGE_BYTES", 0)
+    g, experts, arrays = layer(dtype=dtype)
+    assert_near(both_passes(lt.moe, g, experts, arrays), expected(g, experts, arrays), 8e-3)
 
 
 def test_inference_takes_two_kernels():

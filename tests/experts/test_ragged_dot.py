@@ -200,8 +200,13 @@ def test_any_problem(way, seed):
 
 
 @pytest.mark.gpu
-def test_many_tiles_on_each_multiprocessor():
-    check(*problem(9000, 1024, 328, 24), uneven_sizes(24, 8900))
+@pytest.mark.parametrize(
+    ("m", "n", "k", "groups"),
+    [(9000, 1024, 328, 24), (9000, 760, 72, 3), (9000, 200, 1200, 70), (6000, 760, 40, 100)],
+    ids=["even width", "odd width and several bands", "one column of tiles", "no clusters"],
+)
+def test_many_tiles_on_each_multiprocessor(m, n, k, groups):
+    check(*problem(m, n, k, groups), uneven_sizes(groups, m - 100))
 
 
 @pytest.mark.gpu

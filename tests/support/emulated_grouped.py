@@ -1,4 +1,4 @@
-"""An emulator of the grouped kernel's FFI call. It checks the buffers as the handler does."""
+"""Emulators of the grouped and spreading kernels. They check the buffers as the handlers do."""
 
 import jax.numpy as jnp
 import numpy as np
@@ -42,6 +42,13 @@ def launch(call, buffers):
         _rounded(jnp.where(member, x, 0).sum(0), out.dtype).astype(out.dtype) for x in (y, z)
     ]
     return results[: len(call.results)]
+
+
+def spread(rows, places):
+    """Takes the place of `jax_ltgemm._backends.spread.launch`."""
+    assert rows.ndim == places.ndim == 2 and len(rows) == len(places) and places.dtype == I32
+    assert rows.shape[1] * rows.dtype.itemsize % 16 == 0
+    return jnp.repeat(rows, places.shape[1], 0)[jnp.argsort(places.ravel())]
 
 
 def _rounded(x, dtype):
