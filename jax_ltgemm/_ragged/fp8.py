@@ -11,6 +11,7 @@ from collections.abc import Sequence
 import jax
 from jax.ad_checkpoint import checkpoint_name
 
+from jax_ltgemm._core.dtypes import BF16
 from jax_ltgemm._core.problem import Operands, Problem, subset
 from jax_ltgemm._fp8 import passes
 from jax_ltgemm._fp8.products import Copies, quantize_for_products
@@ -20,7 +21,7 @@ from jax_ltgemm._ragged import derivatives
 from jax_ltgemm._ragged.primitive import bind
 
 # What `jax.checkpoint` policies know the weights' copy for the input's gradient by. It is made
-# together with the forward product's copy, so saving it spares two more passes over the weights.
+# together with the forward product's copy, so saving it spares a pass over the weights or two.
 WEIGHT_COPY = "ltgemm_weight_copy"
 
 
@@ -45,6 +46,10 @@ def _apply_recipe_jvp(
         factors = {"a": nonzero["a"], **b, "bounds": operands["bounds"]}
         terms += bind(affine, factors, None if is_frozen else recipe)
     if "b" in nonzero:
+        # Float32 weights would promote this product, which could then not run in our kernel.
+        # Unlike float16, bfloat16 has the range for it.
+        if operands["a"].dtype == BF16:
+            affine = dataclasses.replace(affine, dtypes=(BF16, BF16))
         terms += bind(affine, {**subset(operands, "a", "bounds"), "b": nonzero["b"]})
     forward = functools.partial(_forward, recipe, operands, weights["k"])
     return derivatives.epilogue_jvp(bind, forward, problem, operands, nonzero, terms)

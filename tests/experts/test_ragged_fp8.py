@@ -62,6 +62,17 @@ def test_a_recipe_with_a_bias_an_activation_and_forward_mode(way, recipe):
     assert_near([y, dy], [np.maximum(z, 0), dz * (np.asarray(y) > 0)])
 
 
+@each_recipe
+def test_float32_weights_keep_a_bfloat16_inputs_gradients_in_the_kernel(way, recipe):
+    (x, _, g), (_, w, _) = arrays(BF16), arrays(F32)
+    product = functools.partial(lt.ragged_dot, group_sizes=SIZES, recipe=recipe)
+    both_passes = functools.partial(step, product)
+    assert [each.implementation for each in lt.explain(both_passes, g, x, w)] == ["kernel"] * 3
+    dw = jax.jit(both_passes)(g, x, w)[2]
+    assert dw.dtype == F32
+    assert_near([dw], [oracle.gradients(x, w, SIZES, g)[1]], tolerance=1e-5)
+
+
 def test_a_recipe_has_no_second_derivative():
     x, w, _ = arrays()
     gradient = jax.grad(lambda x: (lt.ragged_dot(x, w, SIZES, recipe="fp8_row") ** 2).sum())
