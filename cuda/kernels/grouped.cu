@@ -11,8 +11,8 @@
 //   - One loads the operands with TMA, in stages of 128 bytes of K, and one loads any block scales
 //     (grouped_loads.cuh).
 //   - Two warpgroups each multiply 64 of the rows with wgmma (this file), and apply the epilogue in
-//     registers (grouped_epilogue.cuh). The tensor cores are idle whenever both are between tiles,
-//     so they do nothing else.
+//     registers (grouped_epilogue.cuh). They have no other job, because the tensor cores are idle
+//     whenever both warpgroups are between tiles.
 //   - One stores the results (grouped_stores.cuh).
 //
 // These macros select a variant. The flags are 0 or 1.
@@ -41,7 +41,7 @@ using namespace ltgemm::grouped;
 using namespace numbers;
 
 // Floating multiplies end with a sign for each operand. 16-bit ones then have a 1 for each operand
-// whose boxes have K along their rows' index, and not within a row.
+// in which K runs down the boxes, and not along their rows.
 #if INTEGERS
 #define WGMMA_TYPES "k32.s32.s8.s8"
 #define WGMMA_OPTIONS ""
@@ -52,6 +52,9 @@ using namespace numbers;
 #define WGMMA_TYPES "k16.f32." HOPPER_QUOTE(A_TYPE) "." HOPPER_QUOTE(B_TYPE)
 #define WGMMA_OPTIONS ", 1, 1, " HOPPER_QUOTE(RAGGED_K) ", " HOPPER_QUOTE(B_HAS_K_FIRST)
 #endif
+
+static_assert(!(EIGHT_BIT && B_HAS_K_FIRST), "wgmma cannot transpose 8-bit operands");
+static_assert(!BLOCK_SCALES || kStageK == kScaleBlock, "a stage has one block of scales");
 
 constexpr int kMultipliesPerStage = 4;
 
@@ -179,7 +182,8 @@ __device__ void MultiplyTiles(const Arguments& arguments, int warp) {
       tile = tiles.Pop();
       epilogue.Prepare();
     } else {
-      // Taking the next tile comes last, which keeps the compiler from putting off the rest.
+      // The compiler would move `Prepare` to after the multiplies, where the tensor cores wait for
+      // it. It cannot move it past the barrier in `Pop`, so that comes last.
       Multiply(stages, warp, stage, writer, sums, [&] {
         writer.Finish();
         epilogue.Prepare();
@@ -204,6 +208,7 @@ extern "C" __global__ __cluster_dims__(CLUSTER_SIZE, 1, 1)
   const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
   // The loader, the storer and any loader of scales read the queue too.
   TileQueue::Initialize(1, kMultiplyingWarps + 2 + BLOCK_SCALES);
+  // A stage is filled by the loader, and by each thread of the warp that loads scales.
   Stage::Initialize(BLOCK_SCALES ? 1 + 32 : 1, kMultiplyingWarps * CLUSTER_SIZE);
   Slices::Initialize(kMultiplyingWarps, 1);
   SyncCluster();

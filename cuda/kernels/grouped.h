@@ -44,7 +44,8 @@ constexpr int kSharedBytes = kScaleOffset + kStages * kScalesPerStage * 4;
 //   - Starting at y = n - 64, it has zeros and then the n rows from z on. A ragged K needs this, as
 //     it works at any row, and another group's rows must never be summed.
 //   - Starting at y = 64 - n, it has the n rows up to z + 63, and then zeros. Ragged rows need this
-//     order. It cannot stop before row 63, which does no harm there.
+//     order. As z cannot be negative, a group that ends before row 64 loads later rows too, but
+//     their results are never stored.
 using ltgemm::TensorMap;
 
 struct Result {

@@ -42,8 +42,8 @@ class ColumnValues {
   float own_[kTileColumns / 32];
 };
 
-// What the epilogue reads from global memory. It is made before the tile is multiplied, so that
-// those reads have arrived by the time they are needed.
+// One warp's epilogue for one tile. It is made before the tile is multiplied, so that its reads of
+// global memory have arrived by the time they are needed.
 class Epilogue {
  public:
   __device__ Epilogue(const Arguments& arguments, const Tile& tile, int warp_row) {
@@ -58,8 +58,8 @@ class Epilogue {
     if constexpr (BIAS) bias_.Load(arguments.bias, arguments.n, tile);
   }
 
-  // Gives each thread the scales of its own columns. There is time for that while the tile's last
-  // multiplies run, and the registers of the slices that `Writer` kept are free by then.
+  // Gives each thread the scales of its own columns. They take as many registers as the slices
+  // that `Writer` keeps, so those must have been written.
   __device__ void Prepare() {
 #pragma unroll
     for (int column = 0; SCALES && column < kSums / 2; ++column) {

@@ -127,7 +127,8 @@ class Writer {
 // ---- From shared memory to the result.
 
 // Stores a slice. TMA takes the boxes that lie wholly within the group. It would copy too many rows
-// of the box in which the group ends, so the warp copies those itself, 16 bytes at a time.
+// of the box in which the group ends, so the warp copies those itself, 16 bytes at a time. With a
+// ragged K, a group has a matrix of its own, at whose edge TMA stops anyway.
 __device__ inline void StoreSlice(const Result& result, int n, const Tile& tile, int column,
                                   const Slices& slices) {
   const int rows = max(0, min(tile.row_end - tile.row, kTileRows));

@@ -26,7 +26,7 @@ struct alignas(16) Tile {
   int row, row_end;  // The tile starts at `row`. Rows from `row_end` on are not its group's.
   int column;
   int k_begin, k_end;  // If these are equal, the tile is all zeros.
-  int shares_b;        // The cluster's other block has the same columns, and not the same rows.
+  int shares_b;        // If set, a pair of blocks shares its loads of `b`, and otherwise of `a`.
   int exists;          // Zero marks the end of the queue.
 
   __device__ int Stages() const { return CeilDiv(k_end - k_begin, kStageK); }
@@ -39,7 +39,8 @@ class TileQueue : public Ring<kQueuedTiles, kQueueBarrierOffset> {
  public:
   __device__ void Push(const Tile& tile) {
     WaitUntilReleased();
-    if (Lane() == 0) Entry() = tile, Filled().Arrive();
+    if (Lane() == 0) Entry() = tile;
+    Filled().ArriveAsWarp();
     Advance();
   }
 
@@ -64,7 +65,9 @@ class TileQueue : public Ring<kQueuedTiles, kQueueBarrierOffset> {
 // every group has a whole matrix of the result, and sums over its own rows of the operands.
 //
 // The two blocks of a cluster take tiles above each other and share `b`, the larger operand. In an
-// odd last row of tiles, they take tiles side by side and share `a`.
+// odd last row of tiles, they take tiles side by side and share `a`. If the columns are odd too,
+// the last tile has no partner. The second block then gets the tile below it, which has no rows,
+// and must still load its half of `b`.
 class GroupTiles {
  public:
   __device__ GroupTiles(const Arguments& arguments, int group) {
@@ -109,8 +112,9 @@ class GroupTiles {
   int height_, width_;  // In tiles.
 };
 
-// With ragged rows all turns take equally long, so the clusters take them in rotation. Each lane of
-// the warp counts the turns of one group, so that many small groups are passed quickly.
+// With ragged rows, all turns that multiply take equally long, so the clusters take them in
+// rotation. Each lane of the warp counts the turns of one group, so that many small groups are
+// passed quickly.
 __device__ inline void DealInRotation(const Arguments& arguments, TileQueue& queue) {
   int turn = Cluster();  // Counted from the start of the group `first`.
   for (int first = -1; first <= arguments.groups; first += 32) {

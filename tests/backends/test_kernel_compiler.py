@@ -153,6 +153,11 @@ def test_the_grouped_product_compiles(run, variant):
     assert is_cubin(run(f"build(None, {macros}, 'sm_90a', 'grouped.cu')"))
 
 
+def test_the_grouped_product_refuses_to_transpose_8_bit_operands(run):
+    macros = [f"{name}={value}" for name, value in (GROUPED | FP8 | {"B_HAS_K_FIRST": 1}).items()]
+    assert "cannot transpose" in run(f"build(None, {macros}, 'sm_90a', 'grouped.cu')")
+
+
 def test_the_spreading_of_rows_compiles(run):
     assert is_cubin(run("build(None, [], 'sm_80', 'spread.cu')"))
 
