@@ -147,6 +147,18 @@ __device__ void MultiplyAndPromote(int stages, int warp, Stage& stage, Writer& w
   }
 }
 
+// Whether a warpgroup should leave out a tile's multiplies, because it has nothing to sum or none
+// of the group's rows.
+//
+// In the second case its block gets ahead of the others, and they may no longer find each other's
+// operands in L2. With a long K that costs up to 14%, which is more than it saves unless PROMOTE
+// makes the multiplies dearer.
+__device__ bool ShouldSkip(const Tile& tile, int warpgroup) {
+  constexpr int kFewStages = 16;
+  const bool has_no_rows = tile.row + warpgroup * kLoadRows >= tile.row_end;
+  return tile.Stages() == 0 || (has_no_rows && (PROMOTE || tile.Stages() <= kFewStages));
+}
+
 // Passes the stages on without multiplying them.
 __device__ void SkipStages(int stages, Stage& stage, Writer& writer) {
   for (; stages > 0; --stages, stage.Advance()) {
@@ -163,10 +175,7 @@ __device__ void MultiplyTiles(const Arguments& arguments, int warp) {
   Writer writer(warp);
   for (Tile tile = tiles.Pop(); tile.exists;) {
     const int stages = tile.Stages();
-    const bool has_no_rows = tile.row + warp / 4 * kLoadRows >= tile.row_end;
-    // Without PROMOTE, it is up to 14% faster to multiply even a warpgroup's absent rows. All tiles
-    // then take equally long, so the blocks stay in step and find each other's operands in L2.
-    if (stages == 0 || (PROMOTE && has_no_rows)) {
+    if (ShouldSkip(tile, warp / 4)) {
       SkipStages(stages, stage, writer);
       const Sums zeros = {};
       if constexpr (PREACTIVATION) writer.Write(zeros);

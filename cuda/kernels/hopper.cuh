@@ -181,10 +181,12 @@ __device__ inline void PublishToTma() {
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 }
 
+// L2 evicts what this stores before anything else, which leaves more room for operands.
 __device__ inline void Store(Box box, Address from) {
   asm volatile(
-      "cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%0, {%1, %2, %3}], [%4];" ::"l"(
-          box.map),
+      "{ .reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy;"
+      "cp.async.bulk.tensor.3d.global.shared::cta.bulk_group.L2::cache_hint"
+      " [%0, {%1, %2, %3}], [%4], policy; }" ::"l"(box.map),
       "r"(box.x), "r"(box.y), "r"(box.z), "r"(from)
       : "memory");
 }
