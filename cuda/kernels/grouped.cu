@@ -215,11 +215,13 @@ extern "C" __global__ __cluster_dims__(CLUSTER_SIZE, 1, 1)
                       1) void ltgemm_grouped(const __grid_constant__ Arguments arguments) {
   // The shuffle tells the compiler that a warp's threads agree on this.
   const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
+  // At the barriers of the queue and the slices, every thread arrives for itself. One arrival for a
+  // whole warp is no faster, and racecheck then reports the other threads' accesses as hazards.
   // The loader, the storer and any loader of scales read the queue too.
-  TileQueue::Initialize(1, kMultiplyingWarps + 2 + BLOCK_SCALES);
+  TileQueue::Initialize(32, 32 * (kMultiplyingWarps + 2 + BLOCK_SCALES));
   // A stage is filled by the loader, and by each thread of the warp that loads scales.
   Stage::Initialize(BLOCK_SCALES ? 1 + 32 : 1, kMultiplyingWarps * CLUSTER_SIZE);
-  Slices::Initialize(kMultiplyingWarps, 1);
+  Slices::Initialize(32 * kMultiplyingWarps, 32);
   SyncCluster();
 
   if (warp >= kMultiplyingWarps) {

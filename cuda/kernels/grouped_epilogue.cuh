@@ -6,6 +6,7 @@
 #include "kernels/grouped_stores.cuh"
 #include "kernels/grouped_tiles.cuh"
 #include "kernels/numbers.cuh"
+#include "kernels/warp.cuh"
 
 namespace ltgemm::grouped {
 

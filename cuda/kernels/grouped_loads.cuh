@@ -4,6 +4,7 @@
 #include "kernels/grouped.h"
 #include "kernels/grouped_tiles.cuh"
 #include "kernels/hopper.cuh"
+#include "kernels/warp.cuh"
 
 namespace ltgemm::grouped {
 

@@ -7,6 +7,7 @@
 #include "kernels/grouped_tiles.cuh"
 #include "kernels/hopper.cuh"
 #include "kernels/numbers.cuh"
+#include "kernels/warp.cuh"
 
 namespace ltgemm::grouped {
 
@@ -114,7 +115,7 @@ class Writer {
         WriteMatrices(Swizzled(box, Lane() % 16, i * 8 + Lane() / 16 * 16), word);
       }
     }
-    slices_.Filled().ArriveAsWarp();
+    slices_.Filled().Arrive();
     slices_.Advance();
   }
 
@@ -158,7 +159,7 @@ __device__ inline void StoreTiles(const Arguments& arguments) {
     for (int slice = 0; slice < kSlicesPerTile; ++slice, slices.Advance()) {
       slices.WaitUntilFilled();
       StoreSlice(result, arguments.n, tile, tile.column + slice * kSliceColumns, slices);
-      slices.Released().ArriveAsWarp();
+      slices.Released().Arrive();
     }
   };
   for (Tile tile = tiles.Pop(); tile.exists; tile = tiles.Pop()) {

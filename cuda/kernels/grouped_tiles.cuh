@@ -4,6 +4,7 @@
 
 #include "kernels/grouped.h"
 #include "kernels/hopper.cuh"
+#include "kernels/warp.cuh"
 
 namespace ltgemm::grouped {
 
@@ -40,7 +41,7 @@ class TileQueue : public Ring<kQueuedTiles, kQueueBarrierOffset> {
   __device__ void Push(const Tile& tile) {
     WaitUntilReleased();
     if (Lane() == 0) Entry() = tile;
-    Filled().ArriveAsWarp();
+    Filled().Arrive();
     Advance();
   }
 
@@ -48,7 +49,7 @@ class TileQueue : public Ring<kQueuedTiles, kQueueBarrierOffset> {
   __device__ Tile Pop() {
     WaitUntilFilled();
     const Tile tile = Entry();
-    Released().ArriveAsWarp();
+    Released().Arrive();
     Advance();
     return tile;
   }

@@ -2,8 +2,6 @@
 // the target sm_90a. The PTX manual describes each under the name that appears in its asm.
 #pragma once
 
-#include "kernels/warp.cuh"
-
 namespace hopper {
 
 using Address = unsigned;  // In the block's shared memory.
@@ -51,12 +49,6 @@ struct Barrier {
 
   __device__ void Arrive() const {
     asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address) : "memory");
-  }
-
-  // Arrives once for the whole warp, when all its threads have got here.
-  __device__ void ArriveAsWarp() const {
-    __syncwarp();
-    if (Lane() == 0) Arrive();
   }
 
   // Arrives, and makes the phase also wait until TMA has written this many bytes.
