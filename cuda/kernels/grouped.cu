@@ -7,7 +7,7 @@
 // One block stays on each multiprocessor and works through tiles of 128 x 256. Its warps have
 // different jobs, and pass their work on through rings of slots in shared memory:
 //
-//   - One finds the block's tiles (grouped_tiles.cuh).
+//   - One finds the block's tiles (grouped_tiles.cuh and grouped_schedule.cuh).
 //   - One loads the operands with TMA, in stages of 128 bytes of K, and one loads any block scales
 //     (grouped_loads.cuh).
 //   - Two warpgroups each multiply 64 of the rows with wgmma (this file), and apply the epilogue in
@@ -31,6 +31,7 @@
 #include "kernels/grouped.h"
 #include "kernels/grouped_epilogue.cuh"
 #include "kernels/grouped_loads.cuh"
+#include "kernels/grouped_schedule.cuh"
 #include "kernels/grouped_stores.cuh"
 #include "kernels/grouped_tiles.cuh"
 #include "kernels/hopper.cuh"
@@ -154,7 +155,6 @@ __device__ void MultiplyAndPromote(int stages, int warp, Stage& stage, Writer& w
 // operands in L2. With a long K that costs up to 14%, which is more than it saves unless PROMOTE
 // makes the multiplies dearer.
 __device__ bool ShouldSkip(const Tile& tile, int warpgroup) {
-  constexpr int kFewStages = 16;
   const bool has_no_rows = tile.row + warpgroup * kLoadRows >= tile.row_end;
   return tile.Stages() == 0 || (has_no_rows && (PROMOTE || tile.Stages() <= kFewStages));
 }

@@ -1,5 +1,5 @@
-// Which tiles of the grouped product's result a thread block works on, and how its warps learn of
-// them. `grouped.cu` lists the macros.
+// How the grouped product's result is cut into tiles, and how the warps of a thread block learn of
+// theirs. `grouped.cu` lists the macros.
 #pragma once
 
 #include "kernels/grouped.h"
@@ -15,9 +15,11 @@ constexpr int kTileColumns = GATED ? 128 : 256;
 
 constexpr int kStageK = EIGHT_BIT ? 128 : 64;  // The elements of K in a stage.
 
-// The number of clusters, this block's cluster, and its place in that.
-__device__ inline int Clusters() { return gridDim.x / CLUSTER_SIZE; }
-__device__ inline int Cluster() { return blockIdx.x / CLUSTER_SIZE; }
+// With at most this many stages, the operands of concurrent tiles stay in L2 even if the blocks do
+// not move through K in step.
+constexpr int kFewStages = 32;
+
+// This block's place in its cluster.
 __device__ inline int Rank() { return blockIdx.x % CLUSTER_SIZE; }
 __device__ inline int CeilDiv(int x, int y) { return (x + y - 1) / y; }
 
@@ -81,6 +83,16 @@ class GroupTiles {
     width_ = CeilDiv(arguments.n, kTileColumns);
   }
 
+  // If the last row of tiles has rows for only one warpgroup, this removes and returns it.
+  __device__ GroupTiles SplitOffHalfTiles() {
+    const int last_row = whole_.row + (height_ - 1) * kTileRows;
+    GroupTiles halves = *this;
+    halves.whole_.row = last_row;
+    halves.height_ = height_ > 0 && whole_.row_end - last_row <= kLoadRows;
+    if (halves.height_) whole_.row_end = last_row, --height_;
+    return halves;
+  }
+
   // How many turns of a cluster the group takes, and how many stages each has.
   __device__ int Turns() const { return Turns(height_); }
   __device__ int Stages() const { return whole_.Stages(); }
@@ -112,69 +124,5 @@ class GroupTiles {
   Tile whole_;
   int height_, width_;  // In tiles.
 };
-
-// With ragged rows, all turns that multiply take equally long, so the clusters take them in
-// rotation. Each lane of the warp counts the turns of one group, so that many small groups are
-// passed quickly.
-__device__ inline void DealInRotation(const Arguments& arguments, TileQueue& queue) {
-  int turn = Cluster();  // Counted from the start of the group `first`.
-  for (int first = -1; first <= arguments.groups; first += 32) {
-    const int own = first + Lane();
-    const int turns = own <= arguments.groups ? GroupTiles(arguments, own).Turns() : 0;
-    const int end = RunningSum(turns), total = __shfl_sync(~0u, end, 31);
-    for (; turn < total; turn += Clusters()) {
-      const int lane = __popc(__ballot_sync(~0u, end <= turn));
-      const int begin = __shfl_sync(~0u, end - turns, lane);
-      queue.Push(GroupTiles(arguments, first + lane).At(turn - begin));
-    }
-    turn -= total;
-  }
-}
-
-// With a ragged K, a turn takes as long as its group is large, so it goes to a cluster that has had
-// little work. All blocks do the same bookkeeping, and agree without talking to each other.
-__device__ inline void DealToLeastBusy(const Arguments& arguments, TileQueue& queue) {
-  constexpr int kPerLane = kMaxBlocks / CLUSTER_SIZE / 32;
-  unsigned work[kPerLane];  // The stages dealt so far to the clusters 32 * i + Lane().
-#pragma unroll
-  for (int i = 0; i < kPerLane; ++i) work[i] = 32 * i + Lane() < Clusters() ? 0 : ~0u;
-
-  for (int group = 0; group < arguments.groups; ++group) {
-    const GroupTiles tiles(arguments, group);
-    const int stages = tiles.Stages() + 1;  // Storing a tile takes about as long as a stage.
-    for (int dealt = 0; dealt < tiles.Turns();) {
-      unsigned least = ~0u;
-#pragma unroll
-      for (int i = 0; i < kPerLane; ++i) least = min(least, work[i]);
-      least = __reduce_min_sync(~0u, least);
-      // One turn at a time would be too slow, so all clusters that are nearly as idle get one.
-      int ours = -1;
-#pragma unroll
-      for (int i = 0; i < kPerLane; ++i) {
-        const bool is_idle = work[i] - least <= stages / 4;
-        const unsigned idle_lanes = __ballot_sync(~0u, is_idle);
-        const int turn = dealt + __popc(idle_lanes & ((1u << Lane()) - 1));
-        if (is_idle && turn < tiles.Turns()) {
-          work[i] += stages;
-          if (32 * i + Lane() == Cluster()) ours = turn;
-        }
-        dealt += __popc(idle_lanes);
-      }
-      ours = __reduce_max_sync(~0u, ours);
-      if (ours >= 0) queue.Push(tiles.At(ours));
-    }
-  }
-}
-
-// Deals the turns of all groups to the clusters, and queues this block's tiles.
-__device__ inline void ScheduleTiles(const Arguments& arguments) {
-  TileQueue queue;
-  if constexpr (RAGGED_K) {
-    DealToLeastBusy(arguments, queue);
-  } else {
-    DealInRotation(arguments, queue);
-  }
-  queue.Push({});
-}
 
 }  // namespace ltgemm::grouped

@@ -210,6 +210,14 @@ def test_many_tiles_on_each_multiprocessor(m, n, k, groups):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("n", [2048, 1800, 1272], ids=["even width", "partial tile", "odd width"])
+def test_groups_that_end_in_half_tiles(n):
+    """The mean group is large and K is short, so the kernel deals half tiles separately."""
+    sizes = np.array([100, 1, 64, 65, 0, 128, 129, 192, 193, 256, 257, 320, 2049, 2200, 2112])
+    check(*problem(8500, n, 520, len(sizes) - 1), sizes, 1)
+
+
+@pytest.mark.gpu
 def test_more_than_2_to_the_31_elements():
     m, width = 2**21 + 300, 1024
     lhs, rhs, _ = problem(300, width, width, 2)
