@@ -31,6 +31,8 @@ LAYERS = {
 # Tokens, width and hidden width, and the target.
 GATED = {(8192, 4096, 14336): 1.06, (2048, 2048, 8192): None}
 _DECODED_TOKENS, _DECODING_TARGET, _BYTES_PER_MICROSECOND = 32, 0.8, 2.9e6
+# These products run at the power limit, where a single round can be 15% off.
+_ROUNDS = 21
 
 
 def report(peers: Collection[str], profile: bool) -> Iterator[str]:
@@ -76,7 +78,7 @@ def _product_row(shape: tuple[int, ...], targets: tuple[float, ...], with_torch:
     check("the input's gradient", dx[-64:], cotangent[-64:] @ weight.T, 0.01)
     check("the weight's gradient", dw[-1, -64:], rows[:, -64:].T @ cotangent, 0.01)
 
-    times = medians(contestants)
+    times = medians(contestants, _ROUNDS)
     pairs = ("dense", "forward"), ("dense step", "step"), ("dense", "rows"), ("dense", "blocks")
     cells = [
         against_target(times[a] / times[b], x) for (a, b), x in zip(pairs, targets, strict=True)
@@ -117,7 +119,7 @@ def _layer_rows(
     for recipe in targets:
         check(name, warm_up(contestants[str(recipe)])[0][-1], want, 0.1 if recipe else 0.01)
 
-    times = medians(contestants)
+    times = medians(contestants, _ROUNDS)
     for recipe, target in targets.items():
         key = str(recipe)
         cells = f"{times[key]:.0f}", against_target(times["dense"] / times[key], target)
@@ -134,7 +136,7 @@ def _decoding_rows(shape: tuple[int, ...], profile: bool) -> Iterator[str]:
         functools.partial(lt.moe, implementation="cuda"), x, experts, weights, *matrices
     )
     check("decoding", warm_up(contestant)[-1], last_token(experts, x, weights, *matrices), 0.01)
-    time = medians({"ours": contestant})["ours"]
+    time = medians({"ours": contestant}, _ROUNDS)["ours"]
     reading = len(np.unique(experts)) * sum(w[0].nbytes for w in matrices) / _BYTES_PER_MICROSECOND
     speedup = against_target(reading / time, _DECODING_TARGET)
     yield f"| Qwen3 decoding {_DECODED_TOKENS} tokens | {time:.0f} | {speedup} | |"
@@ -149,7 +151,10 @@ def _gated_row(tokens: int, width: int, hidden: int, target: float | None) -> st
     contestants = {name: jitted(function, *arrays) for name, function in spellings.items()}
     want = last_token(np.zeros((1, 1), int), x, np.ones((1, 1)), *stacks)
     check("gated_mlp", warm_up(contestants["ours"])[-1], want, 0.01)
-    times, fused = medians(contestants), "b_gate" in lt.explain(lt.gated_mlp, *arrays)[0].fused
+    times, fused = (
+        medians(contestants, _ROUNDS),
+        "b_gate" in lt.explain(lt.gated_mlp, *arrays)[0].fused,
+    )
     speedup = against_target(times["XLA"] / times["ours"], target)
     cells = f"{times['XLA']:.0f}", speedup, "yes" if fused else "no"
     return f"| {tokens} x {width} x {hidden} | {' | '.join(cells)} |"
