@@ -19,7 +19,7 @@
 //
 //   A_TYPE, B_TYPE, OUT_TYPE   bf16, f16, e4m3, e5m2 or s8 for the operands; bf16, f16 or f32.
 //   EIGHT_BIT, INTEGERS        The operands are FP8 or int8; they are int8.
-//   RAGGED_K                   Which of the two products above.
+//   RAGGED_K                   Which of the two products above. 8-bit operands then come in slabs.
 //   B_HAS_K_FIRST              b is [K, N] and not [N, K]. 8-bit types do not allow it.
 //   CLUSTER_SIZE               With 2, a pair of blocks shares the loads of one operand.
 //   PROMOTE                    Sums each 128 of K on its own, and adds those sums in float32.
@@ -54,6 +54,7 @@ using namespace numbers;
 #define WGMMA_OPTIONS ", 1, 1, " HOPPER_QUOTE(RAGGED_K) ", " HOPPER_QUOTE(B_HAS_K_FIRST)
 #endif
 
+constexpr bool kAHasKFirst = RAGGED_K && !EIGHT_BIT;
 static_assert(!(EIGHT_BIT && B_HAS_K_FIRST), "wgmma cannot transpose 8-bit operands");
 static_assert(!BLOCK_SCALES || kStageK == kScaleBlock, "a stage has one block of scales");
 
@@ -80,7 +81,7 @@ __device__ void StartStage(const Stage& stage, int warpgroup, bool add, Totals& 
 #pragma unroll
   for (int i = 0; i < kMultipliesPerStage; ++i) {
     HOPPER_MULTIPLY_256(WGMMA_TYPES, WGMMA_OPTIONS, TOTAL_CONSTRAINT, totals,
-                        Operand(stage.A(warpgroup), RAGGED_K, i),
+                        Operand(stage.A(warpgroup), kAHasKFirst, i),
                         Operand(stage.B(0), B_HAS_K_FIRST, i), add || i > 0);
   }
   EndMultiplies();
@@ -125,7 +126,7 @@ __device__ void MultiplyAndPromote(int stages, int warp, Stage& stage, Writer& w
 #pragma unroll
       for (int i = 0; i < kMultipliesPerStage; ++i) {
         HOPPER_MULTIPLY_128(WGMMA_TYPES, WGMMA_OPTIONS, part,
-                            Operand(stage.A(warp / 4), RAGGED_K, i),
+                            Operand(stage.A(warp / 4), kAHasKFirst, i),
                             Operand(stage.B(2 * half), B_HAS_K_FIRST, i), i > 0);
       }
       EndMultiplies();

@@ -20,6 +20,9 @@ constexpr int kMaxBlocks = 256;  // No Hopper GPU has as many multiprocessors.
 // each of the tile's 128 rows, and one for each half of its columns.
 constexpr int kScaleBlock = 128, kScalesPerStage = 128 + 2;
 
+// With a ragged K, 8-bit operands come in slabs of this many rows, and each group starts a new one.
+constexpr int kSlabRows = 128;
+
 // Shared memory holds three rings. A stage has two boxes of `a`, four of `b`, and their scales. A
 // slice of the result has a box from each multiplying warp. The third ring is a queue of tiles.
 constexpr int kStages = 4, kStageBytes = 6 * kLoadBytes;
@@ -58,7 +61,7 @@ struct Arguments {
   Result out, preactivation;
   const int* bounds;                   // Group g has the rows from bounds[g] up to bounds[g + 1].
   const float *bias, *column_scale;    // [groups, n]
-  const float *row_scale, *out_scale;  // [m]
+  const float *row_scale, *out_scale;  // [m], or [groups, m] with a ragged K
   const float* a_blocks;               // [blocks of k, m]
   const float* b_blocks;               // [groups, blocks of n, blocks of k]
   int groups, m, n, k;  // Each result matrix is m x n. With a ragged K, `k` is not used.

@@ -50,6 +50,7 @@ class Epilogue {
   __device__ Epilogue(const Arguments& arguments, const Tile& tile, int warp_row) {
     if constexpr (SCALES || GATED) {
       const float* factors = GATED ? arguments.out_scale : arguments.row_scale;
+      if constexpr (RAGGED_K) factors += (long long)tile.group * arguments.m;
 #pragma unroll
       for (int i = 0; i < 2; ++i) {
         row_factors_[i] = __ldg(factors + min(warp_row + RowOf(2 * i), arguments.m - 1));

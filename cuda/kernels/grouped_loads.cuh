@@ -25,7 +25,9 @@ struct Stage : Ring<kStages, kStageBarrierOffset> {
 };
 
 // With a ragged K: a box of the rows from `k` on, without those of the next group. See TensorMap.
+// An 8-bit operand has a transposed slab for each stage, which holds rows of only one group.
 __device__ inline Box RowsOfGroup(const TensorMap& map, const Tile& tile, int column, int k) {
+  if constexpr (EIGHT_BIT) return {&map, 0, column, k / kSlabRows};
   return {&map, column, min(tile.k_end - k, kLoadRows) - kLoadRows, k};
 }
 

@@ -11,6 +11,7 @@
 //   ACTIVATION                        A function f of activations.cuh. Unless it is `none`, the
 //                                     output that is quantised is input * f(gate).
 //   OUTPUTS                           If 2, input * up * f'(gate) is quantised as well.
+//   SLABS                             If 1, the matrices are slabs of the input's rows.
 
 #include "kernels/activations.cuh"
 #include "kernels/quantize.h"
@@ -20,6 +21,9 @@
 #endif
 #ifndef OUTPUTS
 #define OUTPUTS 1
+#endif
+#ifndef SLABS
+#define SLABS 0
 #endif
 
 using namespace ltgemm::quantizer;
@@ -41,16 +45,19 @@ constexpr int kBlocksPerSm = (kGated ? 2 : 3) - (INPUT == float32);
 // The tile that this thread block works on, and this thread's fragment (y, x) within that tile.
 struct Position {
   Index height, width, tile_rows, tile_columns, matrix, tile_row, tile_column;
+  Index first_row, filled_rows;  // Where the matrix starts in the input, and the rows it has there.
   int y, x;
 
-  __device__ Position(Index height, Index width)
-      : height(height),
-        width(width),
+  __device__ explicit Position(const Arguments& arguments)
+      : height(arguments.height),
+        width(arguments.width),
         tile_rows((height + kTileSize - 1) / kTileSize),
         tile_columns((width + kTileSize - 1) / kTileSize),
         matrix(blockIdx.x / unsigned(tile_columns * tile_rows)),
         tile_row(blockIdx.x / unsigned(tile_columns) % unsigned(tile_rows)),
         tile_column(blockIdx.x % unsigned(tile_columns)),
+        first_row(SLABS ? arguments.slabs[matrix].first_row : matrix * height),
+        filled_rows(SLABS ? arguments.slabs[matrix].rows : height),
         y(threadIdx.x / kThreadsPerSide),
         x(threadIdx.x % kThreadsPerSide) {}
 };
@@ -117,13 +124,12 @@ __device__ Fragment Load(const void* input, const Position& pos) {
   constexpr int kBytes = kWordsPerRow * 4 / kFragmentSize;
   const Index top = pos.tile_row * kTileSize + pos.y * kFragmentSize;
   const Index left = pos.tile_column * kTileSize + pos.x * kFragmentSize;
-  const char* first =
-      (const char*)input + ((pos.matrix * pos.height + top) * pos.width + left) * kBytes;
+  const char* first = (const char*)input + ((pos.first_row + top) * pos.width + left) * kBytes;
   Fragment fragment = {};
   if (pos.width % kFragmentSize == 0 && Index(input) % 16 == 0) {
 #pragma unroll
     for (int i = 0; i < kFragmentSize; ++i) {
-      if (top + i >= pos.height || left >= pos.width) continue;
+      if (top + i >= pos.filled_rows || left >= pos.width) continue;
 #pragma unroll
       for (int j = 0; j < kWordsPerRow; j += 4) {
         const uint4 loaded = *(const uint4*)(first + i * pos.width * kBytes + j * 4);
@@ -137,7 +143,7 @@ __device__ Fragment Load(const void* input, const Position& pos) {
   for (int i = 0; i < kFragmentSize; ++i) {
 #pragma unroll
     for (int j = 0; j < kFragmentSize; ++j) {
-      if (top + i >= pos.height || left + j >= pos.width) continue;
+      if (top + i >= pos.filled_rows || left + j >= pos.width) continue;
       const char* element = first + (i * pos.width + j) * kBytes;
       if constexpr (INPUT == float32) {
         fragment.words[i][j] = *(const Bits*)element;
@@ -356,7 +362,8 @@ __device__ void WriteCopy(const Fragment& fragment, const Position& pos, const C
 // Writes the quantised copies of each output, and the scales that are not inputs.
 extern "C" __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
     ltgemm_cast(const Arguments arguments) {
-  const Position pos(arguments.height, arguments.width);
+  const Position pos(arguments);
+  if (SLABS && pos.filled_rows == 0) return;
   Fragment fragments[OUTPUTS];
   ComputeOutputs(arguments, pos, fragments);
 #pragma unroll
@@ -377,7 +384,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
 // that extend beyond one tile.
 extern "C" __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
     ltgemm_measure(const Arguments arguments) {
-  const Position pos(arguments.height, arguments.width);
+  const Position pos(arguments);
   Fragment fragments[OUTPUTS];
   ComputeOutputs(arguments, pos, fragments);
 #pragma unroll

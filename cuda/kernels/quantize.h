@@ -19,8 +19,14 @@ struct Copy {
   Index row_length;  // The length of a row of `data`, padding included.
 };
 
+// Consecutive rows of the input. They stand for a matrix of 128 rows, in which zeros follow them.
+struct Slab {
+  int first_row, rows;
+};
+
 struct Arguments {
   const void *input, *gate, *up;
+  const Slab* slabs;    // One for each matrix, or null if the input is a stack of matrices.
   Index height, width;  // The size of each matrix of the inputs.
   struct {
     Copy straight, transposed;

@@ -20,6 +20,7 @@ struct GroupedCall {
       preactivation;
 
   bool RaggedK() const { return out.rank == 3; }
+  bool InSlabs() const { return RaggedK() && a.type->bytes == 1; }
 };
 
 constexpr NamedArray<GroupedCall> kBuffers[] = {
@@ -45,29 +46,40 @@ bool IsLike(const Array& array, const Array& other) {
   return array.type == other.type && array.HasShapeOf(other);
 }
 
+// Whether the operands' shapes suit a result of `groups` groups and this size.
+bool OperandsFit(const GroupedCall& call, int64_t groups, int64_t m, int64_t n, int64_t k) {
+  const Array &a = call.a, &b = call.b;
+  if (call.InSlabs()) {
+    constexpr int64_t kRows = grouped::kSlabRows;
+    return !call.b_has_k_first && a.HasShape({k / kRows, m, kRows}) &&
+           b.HasShape({k / kRows, n, kRows});
+  }
+  if (call.RaggedK()) return call.b_has_k_first && a.HasShape({k, m}) && b.HasShape({k, n});
+  return a.HasShape({m, k}) &&
+         (call.b_has_k_first ? b.HasShape({groups, k, n}) : b.HasShape({groups, n, k}));
+}
+
 // Checks every buffer that the kernel will touch, and returns its arguments without the maps.
 grouped::Arguments CheckedArguments(const GroupedCall& call) {
   const Array &a = call.a, &b = call.b, &out = call.out;
-  Require(a.rank == 2 && b && out.rank >= 2 && call.bounds.rank == 1, "buffers are incomplete");
+  Require(a.rank >= 2 && b && out.rank >= 2 && call.bounds.rank == 1, "buffers are incomplete");
   const int64_t groups = call.bounds.dims[0] - 1, m = out.rows(), n = out.columns();
-  const int64_t k = call.RaggedK() ? a.rows() : a.columns();
+  const int64_t k =
+      call.RaggedK() ? a.dims[0] * (call.InSlabs() ? grouped::kSlabRows : 1) : a.columns();
   for (const int64_t length : {groups, m, n, k}) {
     Require(0 < length && length <= kMaxLength, "axes need lengths from 1 to 2**30");
   }
   Require(call.bounds.Has("int32", {groups + 1}) && a.type->bytes == b.type->bytes,
           "types do not agree");
-  const std::string_view b_type = b.type->name;
-  Require(call.RaggedK() ? call.b_has_k_first && a.columns() == m && b.Has(b_type, {k, n}) &&
-                               out.dims[0] == groups
-                         : out.rank == 2 && a.rows() == m &&
-                               (call.b_has_k_first ? b.Has(b_type, {groups, k, n})
-                                                   : b.Has(b_type, {groups, n, k})),
+  Require(OperandsFit(call, groups, m, n, k) &&
+              (call.RaggedK() ? out.dims[0] == groups : out.rank == 2),
           "operands do not fit its result");
 
   auto blocks = [](int64_t length) { return CeilDiv(length, grouped::kScaleBlock); };
   Require(!call.bias || call.bias.Has("float32", {groups, n}), "bias does not fit");
-  Require(!call.row_scale ||
-              (call.row_scale.Has("float32", {m}) && call.column_scale.Has("float32", {groups, n})),
+  const bool rows_fit = call.RaggedK() ? call.row_scale.Has("float32", {groups, m})
+                                       : call.row_scale.Has("float32", {m});
+  Require(!call.row_scale || (rows_fit && call.column_scale.Has("float32", {groups, n})),
           "scales do not fit");
   Require(!call.a_blocks || (call.promote && call.a_blocks.Has("float32", {blocks(k), m}) &&
                              call.b_blocks.Has("float32", {groups, blocks(n), blocks(k)})),

@@ -21,8 +21,12 @@ struct QuantizerCall {
   };
 
   std::string_view kernel, activation, straight_tile, transposed_tile;
-  Array input, gate, up;
+  Array input, gate, up, slabs;
   Output outputs[2];
+
+  // The number of matrices that are quantised, and the rows of each.
+  int64_t Count() const { return slabs ? slabs.dims[0] : input.dims[0]; }
+  int64_t Height() const { return slabs ? quantizer::kTileSize : input.rows(); }
 
   Array& Find(std::string_view name);
   // Checks that the buffers' sizes agree, and launches the kernel.
@@ -54,8 +58,7 @@ quantizer::Copy CheckedCopy(const QuantizerCall& call, const QuantizerCall::Copy
   const std::string_view tile = transposed ? call.transposed_tile : call.straight_tile;
   if (tile == "absent") return {};
   const auto& [data, scale] = copy;
-  const int64_t count = call.input.dims[0], height = call.input.rows(),
-                width = call.input.columns();
+  const int64_t count = call.Count(), height = call.Height(), width = call.input.columns();
   Require(scale.rank == 3 && scale.type->name == "float32" && scale.dims[0] == count &&
               scale.rows() * scale.columns() == CountScales(tile, height, width),
           "scales do not fit its input");
@@ -81,6 +84,7 @@ Macros ChooseVariant(const QuantizerCall& call) {
       {"INPUT=", call.input.type->name},
       {"ACTIVATION=", call.activation},
       {"OUTPUTS=", call.up ? "2" : "1"},
+      {"SLABS=", call.slabs ? "1" : "0"},
       {"STRAIGHT_TYPE=", type(call.outputs[0].straight.data)},
       {"STRAIGHT_TILE=", call.straight_tile},
       {"TRANSPOSED_TYPE=", type(call.outputs[0].transposed.data)},
@@ -95,6 +99,7 @@ QuantizerCall::Array& QuantizerCall::Find(std::string_view name) {
   if (name == "input") return input;
   if (name == "gate") return gate;
   if (name == "up") return up;
+  if (name == "slabs") return slabs;
   if (name.size() > 2 && (name.back() == '0' || name.back() == '1')) {
     Output& output = outputs[name.back() - '0'];
     const std::string_view stem = name.substr(0, name.size() - 2);
@@ -112,13 +117,17 @@ void QuantizerCall::Run(CUstream stream) const {
               ? !up
               : SameTypeAndShape(gate, input) && (!up || SameTypeAndShape(up, input)),
           "inputs do not agree");
-  quantizer::Arguments arguments{input.pointer, gate.pointer,    up.pointer,
-                                 input.rows(),  input.columns(), {}};
+  Require(!slabs || (slabs.rank == 2 && slabs.type->name == "int32" && slabs.columns() == 2),
+          "slabs need a first row and a number of rows");
+  quantizer::Arguments arguments = {};
+  arguments.input = input.pointer, arguments.gate = gate.pointer, arguments.up = up.pointer;
+  arguments.slabs = static_cast<const quantizer::Slab*>(slabs.pointer);
+  arguments.height = Height(), arguments.width = input.columns();
   for (int i = 0; i < (up ? 2 : 1); ++i) {
     arguments.outputs[i].straight = CheckedCopy(*this, outputs[i].straight, false);
     arguments.outputs[i].transposed = CheckedCopy(*this, outputs[i].transposed, true);
   }
-  const int64_t blocks = input.dims[0] * CountTiles(input.rows()) * CountTiles(input.columns());
+  const int64_t blocks = Count() * CountTiles(Height()) * CountTiles(input.columns());
   Require(blocks <= std::numeric_limits<int32_t>::max(), "input has 2**31 tiles or more");
   if (blocks == 0) return;
 

@@ -57,8 +57,9 @@ def ragged_dot(
             `rhs` holds E of them from this index on. The other groups' rows are in no group here.
         bias: `[E, N]`.
         recipe: As for `linear` on each group, except that `"fp8_tensor"` has one scale for all of
-            `lhs`, and that the gradient of `rhs` is not computed in FP8. It is computed in
-            bfloat16 if `lhs` has that type, and otherwise as without a recipe.
+            `lhs`, and that the gradient of `rhs` is computed in FP8 only where that is faster,
+            which `explain` shows. Elsewhere it is computed in bfloat16 if `lhs` has that type,
+            and otherwise as without a recipe.
 
     The other arguments and the errors are those of `gemm` and `dot_general`.
     """

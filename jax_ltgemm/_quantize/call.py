@@ -6,6 +6,11 @@ The buffers are these, where i numbers the outputs of `apply_gate`:
     input, gate, up                         [count, m, n]
     straight_i, transposed_i                [count, m, n or more] and [count, n, m or more]
     straight_scale_i, transposed_scale_i    [count, _, _], in float32
+    slabs                                   [count, 2], in int32; optional
+
+With `slabs`, the input is one matrix. Each *slab* is a first row and a number of rows, at most 128.
+It stands for a matrix with m = 128, which has those rows of the input and then zeros. `cast`
+does not write a slab that has no rows.
 
 The kernel `cast` writes either copy or both. It computes the scales of tiles that fit in one thread
 block, and writes those of 1 x 128 tiles as cuBLASLt wants them: with one row for each block. The
@@ -16,6 +21,7 @@ scales of spanning tiles are its operands, in the input's orientation. The kerne
 from collections.abc import Collection, Mapping, Sequence
 
 import jax
+import numpy as np
 
 from jax_ltgemm._core.activations import Activation, count_gate_outputs
 from jax_ltgemm._core.axes import BLOCK, Size, ceil_div
@@ -83,6 +89,22 @@ def measure(
         )
 
     return [{block: finish(name, i) for name, block in named.items()} for i in outputs]
+
+
+def measure_slabs(x: jax.Array, slabs: jax.Array) -> jax.Array:
+    """The maximum of each column of each slab of `x[m, n]`, as `[count, 1, n]`."""
+    results = {"straight_scale_0": jax.ShapeDtypeStruct((len(slabs), 1, x.shape[1]), F32)}
+    operands = {"input": x[None], "slabs": slabs}
+    (maxima,) = launch("measure", None, {"straight": "column_blocks"}, operands, results).values()
+    return maxima
+
+
+def cast_slabs(x: jax.Array, slabs: jax.Array, scales: jax.Array, dtype: np.dtype) -> jax.Array:
+    """The transposed slabs `[count, n, 128]`, given scales like the result of `measure_slabs`."""
+    results = {"transposed_0": jax.ShapeDtypeStruct((len(slabs), x.shape[1], BLOCK), dtype)}
+    operands = {"input": x[None], "slabs": slabs, "transposed_scale_0": scales}
+    (data,) = launch("cast", None, {"transposed": "columns"}, operands, results).values()
+    return data
 
 
 def launch(

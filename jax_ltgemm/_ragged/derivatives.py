@@ -11,14 +11,14 @@ from jax import lax
 
 from jax_ltgemm._core.axes import Labelled
 from jax_ltgemm._core.dtypes import at_least_f32
-from jax_ltgemm._core.problem import Operands, Problem, subset
+from jax_ltgemm._core.problem import Operands, Problem, has_ragged_k, subset
 from jax_ltgemm._fp8.products import quantize_for_products
 from jax_ltgemm._fp8.recipe import Recipe, Role
 from jax_ltgemm._gemm import derivatives
 from jax_ltgemm._quantize.scaled import Scaled
 from jax_ltgemm._ragged import groups, reference
 
-# Takes a problem, its operands and, optionally, a `recipe` for its transpose.
+# Takes a problem, its operands and, optionally, a `recipe` for its derivatives.
 Bind = Callable[..., Sequence[jax.Array]]
 
 
@@ -82,7 +82,9 @@ def gradients(
     cotangent: jax.Array,
     operands: Operands,
 ) -> dict[str, jax.Array]:
-    """With a recipe, `b` is an FP8 copy of the weights, and the cotangent is quantised to match."""
+    """With a recipe, the input's gradient quantises the cotangent to match `b`, an FP8 copy of the
+    weights. The weights' gradient takes the recipe along, and is quantised when it is lowered.
+    """
     (name, aval), *others = wanted
     if others or name not in "ab" or problem.activation or subset(operands, "bias", "b_gate"):
         raise TypeError(
@@ -95,8 +97,10 @@ def gradients(
         a, b = sorted(
             subset(factors, "a", "b").values(), key=lambda x: "e" in x.axes
         )  # A stack must be `b`.
-        if recipe is None:
+        if recipe is None or has_ragged_k(problem):
             return bind(transposed, {"a": a, "b": b, **rest})
+        if name == "b":
+            return bind(transposed, {"a": a, "b": b, **rest}, recipe)
         copy = quantize_rows(recipe, "gradient", transposed, a, rest["bounds"].array)
         in_fp8 = dataclasses.replace(transposed, dtypes=(copy.data.array.dtype, b.array.dtype))
         return bind(in_fp8, {**copy.as_operands("a"), "b": b, **rest})

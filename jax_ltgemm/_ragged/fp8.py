@@ -1,7 +1,7 @@
 """A grouped product under a recipe.
 
-The forward product and the input's gradient run in FP8. The weights' gradient stays in the input's
-type: in FP8, both its operands would need transposing, with blocks that restart at each group.
+The forward product and the input's gradient run in FP8. For the weights' gradient the input is
+saved as it is, and `weight_gradient.py` quantises it where that pays.
 """
 
 import dataclasses
@@ -50,7 +50,8 @@ def _apply_recipe_jvp(
         # Unlike float16, bfloat16 has the range for it.
         if operands["a"].dtype == BF16:
             affine = dataclasses.replace(affine, dtypes=(BF16, BF16))
-        terms += bind(affine, {**subset(operands, "a", "bounds"), "b": nonzero["b"]})
+        factors = {**subset(operands, "a", "bounds"), "b": nonzero["b"]}
+        terms += bind(affine, factors, None if recipe.wide_weight_gradient else recipe)
     forward = functools.partial(_forward, recipe, operands, weights["k"])
     return derivatives.epilogue_jvp(bind, forward, problem, operands, nonzero, terms)
 

@@ -9,8 +9,9 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.core import min_dim
 
-from jax_ltgemm._core.axes import Size
+from jax_ltgemm._core.axes import Size, ceil_div
 from jax_ltgemm._core.dtypes import I32
 from jax_ltgemm._sharding import meshes
 
@@ -60,6 +61,18 @@ def count_at_most(ascending: jax.Array, limits: jax.Array) -> jax.Array:
         fits = (trial <= size) & (ascending.take(trial - 1, mode="clip") <= limits)
         count = jnp.where(fits, trial, count)
     return count
+
+
+def list_tiles(bounds: jax.Array, rows: Size, height: int) -> tuple[jax.Array, ...]:
+    """The group, first row and number of rows of as many tiles as any `bounds` could need."""
+    counts = ceil_div(jnp.diff(bounds), height)
+    ends = jnp.cumsum(counts, dtype=I32)
+    index = jnp.arange(min_dim(rows, rows // height + counts.size), dtype=I32)
+    group = jnp.minimum(count_at_most(ends, index), counts.size - 1)
+    # Tiles that these groups do not need start past the last row, and are empty.
+    first = bounds[group] + (index - (ends - counts)[group]) * height
+    first = jnp.where(index < ends[-1], first, rows)
+    return group, first, jnp.clip(bounds[group + 1] - first, 0, height)
 
 
 class Sorting(NamedTuple):

@@ -1,7 +1,7 @@
 """`ragged_p`, the primitive of grouped products, and its rule for `vmap`.
 
-Its parameters are those of `gemm_p`, and a `recipe`. That does not change its value: it says that
-the transpose is to run in FP8.
+Its parameters are those of `gemm_p`, and a `recipe`. With ragged rows, that does not change its
+value: it says that the transpose is to run in FP8. With a ragged K, the product itself may.
 """
 
 import dataclasses

@@ -6,11 +6,10 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.ad_checkpoint import checkpoint_name
-from jax.core import min_dim
 
 from jax_ltgemm._core import reference
 from jax_ltgemm._core.activations import Elementwise
-from jax_ltgemm._core.axes import Labelled, Size, ceil_div, pad_axis
+from jax_ltgemm._core.axes import Labelled, Size, pad_axis
 from jax_ltgemm._core.dtypes import I32, at_least_f32
 from jax_ltgemm._core.problem import (
     WEIGHT,
@@ -111,7 +110,7 @@ def by_tiles(multiply: Evaluate, problem: Problem, operands: Operands) -> list[j
     start = jnp.zeros_like(
         operands["a"].array, held_dtype, shape if ragged_k else [rows + height, shape[1]]
     )
-    out, _ = lax.scan(step, start, _list_tiles(operands["bounds"].array, rows, height))
+    out, _ = lax.scan(step, start, groups.list_tiles(operands["bounds"].array, rows, height))
     return [out.astype(problem.out_dtype) if ragged_k else out[:rows].view(sum_dtype)]
 
 
@@ -120,15 +119,3 @@ def _tile_height(rows: Size, count: Size) -> int:
     if not isinstance(rows // count, int):
         return 128
     return min(max(8, 2 ** (rows // count).bit_length() // 4), 4096)
-
-
-def _list_tiles(bounds: jax.Array, rows: Size, height: int) -> tuple[jax.Array, ...]:
-    """The group, first row and number of rows of as many tiles as any `bounds` could need."""
-    counts = ceil_div(jnp.diff(bounds), height)
-    ends = jnp.cumsum(counts, dtype=I32)
-    index = jnp.arange(min_dim(rows, rows // height + counts.size), dtype=I32)
-    group = jnp.minimum(groups.count_at_most(ends, index), counts.size - 1)
-    # Tiles that these groups do not need start past the last row, and are empty.
-    first = bounds[group] + (index - (ends - counts)[group]) * height
-    first = jnp.where(index < ends[-1], first, rows)
-    return group, first, jnp.clip(bounds[group + 1] - first, 0, height)

@@ -125,6 +125,12 @@ def test_the_quantiser_compiles_with_its_headers_and_not_the_working_directorys(
     assert is_cubin(cubin) and b"ltgemm_cast" in cubin and b"ltgemm_measure" in cubin
 
 
+def test_the_quantiser_compiles_for_slabs(run):
+    macros = ["SLABS=1", "INPUT=float32", "STRAIGHT_TILE=absent", "TRANSPOSED_TILE=columns"]
+    macros += ["STRAIGHT_TYPE=int8", "TRANSPOSED_TYPE=float8_e4m3fn"]
+    assert is_cubin(run(f"build(None, {macros}, 'sm_90', 'quantize.cu')"))
+
+
 GROUPED = {
     "A_TYPE": "bf16",
     "B_TYPE": "bf16",
@@ -144,9 +150,10 @@ FP8 = {"A_TYPE": "e5m2", "B_TYPE": "e4m3", "EIGHT_BIT": 1}
         {"GATED": 1, "ACTIVATION": "silu", "A_TYPE": "f16", "B_TYPE": "f16", "OUT_TYPE": "f16"},
         FP8 | {"SCALES": 1, "BIAS": 1, "ACTIVATION": "gelu", "PREACTIVATION": 1},
         FP8 | {"PROMOTE": 1, "BLOCK_SCALES": 1},
+        FP8 | {"RAGGED_K": 1, "PROMOTE": 1, "SCALES": 1},
         {"A_TYPE": "s8", "B_TYPE": "s8", "EIGHT_BIT": 1, "INTEGERS": 1, "SCALES": 1},
     ],
-    ids=["ragged K", "gated", "row scales", "block scales", "int8"],
+    ids=["ragged K", "gated", "row scales", "block scales", "slabs", "int8"],
 )
 def test_the_grouped_product_compiles(run, variant):
     macros = [f"{name}={value}" for name, value in (GROUPED | variant).items()]

@@ -141,5 +141,6 @@ def test_which_products_run_in_fp8(recipe):
 
     x, w = spec((256, 256), BF16), spec((4, 256, 384), BF16)
     records = lt.explain(jax.value_and_grad(loss, (0, 1)), x, w, GROUPS)
-    assert all((each.implementation, each.reason) == ("kernel", "") for each in records)
+    assert all(each.implementation == "kernel" for each in records)
+    assert all(bool(each.reason) == (each.dtypes[1] == "bfloat16") for each in records)
     assert sorted(each.dtypes[1] for each in records) == ["bfloat16", *["float8_e4m3fn"] * 2]

@@ -14,11 +14,16 @@ def launch(call, buffers):
     _check(call, buffers)
     a, b = (buffers[name] for name in "ab")
     a, b = (x.astype(F32) if x.dtype == I8 else _rounded(x.astype(F32), x.dtype) for x in (a, b))
+    if a.ndim == 3:
+        a, b = (x.mT.reshape(-1, x.shape[1]) for x in (a, b))
     row = jnp.arange(a.shape[0])[None]
     member = ((bounds[:-1, None] <= row) & (row < bounds[1:, None]))[..., None]  # [group, row, 1]
     if out.ndim == 3:
         a, b = (jnp.where(member, x[None], 0) for x in (a, b))
-        return [jnp.einsum("erm,ern->emn", a, b, precision="highest").astype(out.dtype)]
+        z = jnp.einsum("erm,ern->emn", a, b, precision="highest")
+        if "row_scale" in buffers:
+            z = z * buffers["row_scale"][:, :, None] * buffers["column_scale"][:, None]
+        return [z.astype(out.dtype)]
 
     def multiply(name):
         a_full, b = a, buffers[name].astype(F32)
@@ -66,7 +71,9 @@ def _check(call, buffers):
     assert out.dtype in (BF16, F16, F32) and buffers["bounds"].dtype == I32
     assert all(x.shape[-1] * x.dtype.itemsize % 16 == 0 for x in (a, b, out))
     assert not (a.dtype.itemsize == 1 and call.b_has_k_first) and (fp8 or not call.promote)
-    if out.ndim == 3:
+    if out.ndim == 3 and a.dtype.itemsize == 1:
+        assert (a.shape, b.shape, out.shape) == ((k, m, 128), (k, n, 128), (groups, m, n))
+    elif out.ndim == 3:
         assert call.b_has_k_first and len(buffers) == 3
         assert (a.shape, b.shape, out.shape) == ((k, m), (k, n), (groups, m, n))
     else:
@@ -74,7 +81,7 @@ def _check(call, buffers):
         assert b.shape == ((groups, k, n) if call.b_has_k_first else (groups, n, k))
     shapes = {
         **dict.fromkeys(("bias", "column_scale"), (groups, n)),
-        **dict.fromkeys(("row_scale", "out_scale"), (m,)),
+        **dict.fromkeys(("row_scale", "out_scale"), out.shape[:-1]),
         "a_blocks": (-(-k // 128), m),
         "b_blocks": (groups, -(-n // 128), -(-k // 128)),
     }

@@ -2,19 +2,21 @@
 
 With E groups, its buffers are:
 
-                    Ragged rows                     Ragged K
-    a               [M, K]                          [K, M]
-    b, b_gate       [E, K, N] or [E, N, K]          [K, N]
-    out             [M, N]                          [E, M, N]
+                    Ragged rows               Ragged K      Ragged K in 8 bits
+    a               [M, K]                    [K, M]        [K / 128, M, 128]
+    b, b_gate       [E, K, N] or [E, N, K]    [K, N]        [K / 128, N, 128]
+    out             [M, N]                    [E, M, N]     [E, M, N]
     preactivation   [M, N]
-    bounds          [E + 1], in int32               [E + 1]
+    bounds          [E + 1], in int32         [E + 1]       [E + 1], multiples of 128
 
-The rest are optional, in float32, and only for ragged rows:
+The rest are optional, and in float32:
 
-    bias, column_scale      [E, N]
-    row_scale, out_scale    [M]
-    a_blocks                [blocks of K, M]
-    b_blocks                [E, blocks of N, blocks of K]
+    row_scale       [M]                                     [E, M]
+    column_scale    [E, N]                                  [E, N]
+    bias            [E, N]
+    out_scale       [M]
+    a_blocks        [blocks of K, M]
+    b_blocks        [E, blocks of N, blocks of K]
 
 The rows of every operand and result must be a multiple of 16 bytes long.
 """

@@ -92,7 +92,7 @@ def run(problem: Problem, operands: Operands, device: Device) -> tuple[list[jax.
         activation=activation.name if activation else "none",
         b_has_k_first=b_axes[-1] == columns,
         promote=dtypes[0] in FP8 and not fast,
-        cluster_size=_cluster_size(group_rows, sizes[columns] * (2 if "b_gate" in operands else 1)),
+        cluster_size=cluster_size(group_rows, sizes[columns] * (2 if "b_gate" in operands else 1)),
     )
     results = [x[..., : sizes[rows], : sizes[columns]] for x in call.launch(emitted, buffers)]
 
@@ -155,7 +155,7 @@ def _float32_buffers(problem: Problem, operands: Operands) -> dict[str, tuple[La
     return buffers | {"row_scale": (a_scale, "m"), "column_scale": (b_scale, "e" + columns)}
 
 
-def _cluster_size(group_rows: Size, columns: Size) -> int:
+def cluster_size(group_rows: Size, columns: Size) -> int:
     """Pairs of blocks share their loads. But one idles if a group has an odd number of tiles."""
     height, width = ceil_div(group_rows, _TILE_ROWS), ceil_div(columns, _TILE_COLUMNS)
     is_one_short_row = height == 1 and isinstance(width, int) and width < _MANY_TILES
