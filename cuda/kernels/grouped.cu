@@ -57,6 +57,7 @@ using namespace numbers;
 constexpr bool kAHasKFirst = RAGGED_K && !EIGHT_BIT;
 static_assert(!(EIGHT_BIT && B_HAS_K_FIRST), "wgmma cannot transpose 8-bit operands");
 static_assert(!BLOCK_SCALES || kStageK == kScaleBlock, "a stage has one block of scales");
+static_assert(!EIGHT_BIT || kStageK == kSlabRows, "a stage has one slab");
 
 constexpr int kMultipliesPerStage = 4;
 

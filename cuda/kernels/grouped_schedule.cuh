@@ -81,10 +81,9 @@ class LeastBusyDealer {
 // With ragged rows, half of all groups end in tiles that need only one warpgroup. Dealing those as
 // shorter turns gains about 3% on an H100, but can lose 10% unless all of these hold:
 //
-//   - K is short, because the blocks get out of step.
-//   - The mean group is tall. Otherwise reading `b` bounds every tile, and half tiles are no
-//   faster.
-//   - It has enough work to hide the dealer's visit to each group.
+//   - K is short. Otherwise blocks that are out of step miss each other's operands in L2.
+//   - The mean group is tall. Otherwise every tile waits for `b`, and half tiles are no faster.
+//   - The mean group has enough work to hide the dealer's visit to it.
 __device__ inline bool HalfTilesPay(const Arguments& arguments) {
   constexpr int kMinHeight = 3, kMinStagesPerGroup = 128;
   const int rows = __ldg(arguments.bounds + arguments.groups) - __ldg(arguments.bounds);

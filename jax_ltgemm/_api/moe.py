@@ -15,7 +15,7 @@ from jax_ltgemm._api.ragged_dot import as_integers, ragged_product, run_ragged
 from jax_ltgemm._core.activations import Activation, ActivationLike
 from jax_ltgemm._core.axes import Labelled
 from jax_ltgemm._core.checks import as_array, check_quantizable
-from jax_ltgemm._core.dtypes import COMPLEX, F16, at_least_f32
+from jax_ltgemm._core.dtypes import BF16, COMPLEX, F16, at_least_f32
 from jax_ltgemm._core.problem import Implementation
 from jax_ltgemm._fp8.recipe import RecipeLike, check_weight
 from jax_ltgemm._quantize.frozen import Frozen, Weight, as_weight
@@ -141,6 +141,9 @@ def _apply_experts(
     factors = weights if weight_first else jnp.ones_like(weights)
     row_factors = permute(factors.reshape(weights.size, 1), order, inverse)
     hidden = _weighted_gate(options, rows, row_factors, bounds, w_gate, w_up)
+    if options.recipe and x.dtype == BF16:
+        # Float32 weights have promoted it, which would promote the gradient of `w_down` too.
+        hidden = hidden.astype(BF16)
     out = run_ragged(ragged_product(hidden, w_down, bounds, options.without_activation()))
     if weight_first:
         return collect(out, *routing).reshape(x.shape).astype(x.dtype)

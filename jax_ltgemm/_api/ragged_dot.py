@@ -82,7 +82,8 @@ def ragged_dot(
         check_weight("lhs", lhs, options.recipe, "activation")
     check_lengths(lhs.shape)
     count, columns = rhs.shape[0], rhs.shape[rhs_axes.index("n")]
-    bounds = _bounds(group_sizes, group_offset, lhs.shape[0], count)
+    sizes = as_integers("group_sizes", group_sizes)
+    bounds = _bounds(sizes, group_offset, lhs.shape[0], count)
     bias = None if bias is None else as_array("bias", bias)
     if bias is not None and bias.shape != (count, columns):
         raise ValueError(
@@ -101,7 +102,8 @@ def ragged_dot(
     result = lax_result(lhs, rhs, dimensions, preferred_element_type)
     if converted := as_gemm_operands(lhs, rhs, result.dtype, options):
         lhs, rhs, options = converted
-        out = run_ragged(ragged_product(lhs, rhs, bounds, options, rhs_axes, bias))
+        product = ragged_product(lhs, rhs, bounds, options, rhs_axes, bias)
+        out = run_ragged(product.with_problem(all_groups=sizes.size))
     else:
         refuse_to_insist(options, lhs, rhs, result.dtype)
         is_sharded = any(any(jax.typeof(x).sharding.spec) for x in (lhs, rhs))
@@ -141,7 +143,7 @@ def ragged_product(
     operands |= {**with_weight(operands["a"], rhs, rhs_axes), "bounds": Labelled(bounds, "g")}
     if bias is not None:
         operands["bias"] = Labelled(bias, "en")
-    return make_product(operands, "mn", options)
+    return make_product(operands, "mn", options).with_problem(all_groups=rhs.shape[0])
 
 
 def run_ragged(product: Product) -> jax.Array:
@@ -174,8 +176,7 @@ def _with_rows_first(a: Labelled, a_scale: Labelled) -> Operands:
     }
 
 
-def _bounds(group_sizes: Any, group_offset: Any, rows: int, count: int) -> jax.Array:
-    sizes = as_integers("group_sizes", group_sizes)
+def _bounds(sizes: jax.Array, group_offset: Any, rows: int, count: int) -> jax.Array:
     if sizes.ndim != 1 or (group_offset is None and sizes.size != count):
         raise ValueError(
             f"group_sizes has shape {sizes.shape}, but needs shape ({count},): a size for each "

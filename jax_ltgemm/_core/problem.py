@@ -74,6 +74,7 @@ class Problem:
         weight_only: `b` is a frozen weight in few bits, and `a` is not quantised. The `WEIGHT`
             operands then stay together, in derivatives too, so that no widened weight is saved.
         out_partition: The explicit mesh axes that shard each of the result's labels.
+        all_groups: How many groups share the rows. `bounds` may have only some of them.
         for_export: It is being lowered for `jax.export`.
     """
 
@@ -94,6 +95,7 @@ class Problem:
     weight_only: bool = False
     out_partition: tuple[tuple[str, tuple[str, ...]], ...] = ()
     purpose: Purpose = Purpose.AS_CALLED
+    all_groups: Size | None = None
     for_export: bool = False
 
     @property

@@ -88,8 +88,8 @@ def gradients(
     (name, aval), *others = wanted
     if others or name not in "ab" or problem.activation or subset(operands, "bias", "b_gate"):
         raise TypeError(
-            "jax.linear_transpose needs a linear function, but this grouped product has a bias or "
-            "an activation, or uses its input twice. Use jax.vjp."
+            "jax.linear_transpose needs a linear function, but this grouped product has a bias, "
+            "an activation or a recipe, or uses its input twice. Use jax.vjp."
         )
     rest = subset(operands, "b_zero", "b_scale", "b_factor", "bounds")
 

@@ -62,8 +62,10 @@ def _on_one_device(
 ) -> list[jax.Array]:
     if recipe is None or not has_ragged_k(problem):
         return _multiply(report, problem, operands)
-    reason = weight_gradient.why_not_in_fp8(recipe, problem, operands, devices.current_device())
-    if reason:
+    device = devices.current_device()
+    if weight_gradient.obstacle(problem, operands, device):
+        return _multiply(report, problem, operands)  # It runs into the same, and reports that.
+    if reason := weight_gradient.why_not_in_fp8(recipe, problem, operands):
         return _multiply(_adding(f"not in FP8: {reason}", report), problem, operands)
     results, description = weight_gradient.run(recipe, problem, operands)
     return report(description, results) if report else results

@@ -27,17 +27,20 @@ _BREAK_EVEN_WIDTH = 1250
 _BREAK_EVEN_ROWS = 320
 
 
-def why_not_in_fp8(recipe: Recipe, problem: Problem, operands: Operands, device: Device) -> str:
-    """Why this gradient stays in its operands' type. It is empty if it does not."""
+def obstacle(problem: Problem, operands: Operands, device: Device) -> str | None:
+    """Why the grouped kernel cannot run this gradient even in FP8, if it cannot."""
     in_fp8 = dataclasses.replace(problem, dtypes=(E4M3, E4M3), precision=lax.Precision.DEFAULT)
-    if obstacle := kernel.obstacle(in_fp8, operands, device):
-        return obstacle
+    return kernel.obstacle(in_fp8, operands, device)
+
+
+def why_not_in_fp8(recipe: Recipe, problem: Problem, operands: Operands) -> str:
+    """Why a gradient with no obstacle stays in its operands' type. It is empty if it does not."""
     if recipe.scaling == "block":
         return "the grouped kernel takes no scales for blocks of a group's rows"
     if problem.dtypes[0] not in (*SIXTEEN_BIT, F32):
         return f"the quantiser does not read {problem.dtypes[0]}"
     m, k, n = (sizes_of(operands)[label] for label in "mkn")
-    count = group_count(operands)
+    count = group_count(operands) if problem.all_groups is None else problem.all_groups
     if not all(isinstance(size, int) for size in (m, k, n, count)):
         return "its sizes are symbolic"
     cost_over_saving = _BREAK_EVEN_WIDTH * (1 / k + 1 / n) + _BREAK_EVEN_ROWS * count / m

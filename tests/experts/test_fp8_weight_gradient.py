@@ -142,3 +142,11 @@ def test_explain_says_when_it_is_not_in_fp8(recipe, shape, dtype, reason):
     (record,) = lt.explain(function, spec((m, k), BF16), spec((m, n), BF16), spec((count,), I32))
     assert (record.implementation, record.dtypes[0]) == ("kernel", dtype)
     assert record.reason.endswith(reason) and bool(record.reason) == bool(reason)
+
+
+@pytest.mark.parametrize(("all_groups", "dtype"), [(32, "float8_e4m3fn"), (256, "bfloat16")])
+def test_the_rule_counts_the_groups_beyond_an_offset(all_groups, dtype):
+    function = functools.partial(gradient, count=32, group_offset=0)
+    x, g, sizes = spec((65536, 7168), BF16), spec((65536, 2048), BF16), spec((all_groups,), I32)
+    (record,) = lt.explain(function, x, g, sizes)
+    assert record.dtypes[0] == dtype

@@ -61,6 +61,24 @@ def test_a_recipe(way, recipe):
     assert_near(got, expected(g, experts, arrays), tolerance=0.11)
 
 
+@each_recipe
+def test_float32_weights_keep_a_bfloat16_inputs_gradients_in_16_bits(recipe):
+    g, experts, (x, weights, *matrices) = layer()
+    arrays = x, weights, *(w.astype(F32) for w in matrices)
+    function = functools.partial(both_passes, functools.partial(lt.moe, recipe=recipe))
+    records = lt.explain(function, g, experts, arrays)
+    assert all(each.implementation == "kernel" for each in records)
+    assert [each.dtypes[0] for each in records].count("bfloat16") == 3
+
+
+@pytest.mark.gpu
+def test_the_fused_gate_with_groups_that_end_in_half_tiles():
+    _, _, (x, _, *matrices) = layer((2000,), count=4, width=520, hidden=640)
+    experts = np.repeat(np.arange(4, dtype=I32), [1, 129, 320, 1550])[:, None]
+    arrays = x, experts, normal(experts.shape), *matrices
+    assert_near([jax.jit(lt.moe)(*arrays)], [oracle.moe(*arrays)], tolerance=8e-3)
+
+
 def test_quantized_experts(way):
     g, experts, (x, weights, *matrices) = layer()
     stored = [lt.quantize(w, block=(-1, 1)) for w in matrices]

@@ -116,6 +116,20 @@ def test_two_quantized_operands(way, lhs_scale, rhs_scale, transposed, precision
     assert_close(got, oracle.ragged_dot(x, w, SIZES))
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("lhs_scale", "rhs_scale", "precision"),
+    [((4000, 1), (7, 1, 2048), FAST), ((4000, 5), (7, 5, 16), None)],
+    ids=["row scales", "block scales"],
+)
+def test_quantized_groups_that_end_in_half_tiles(lhs_scale, rhs_scale, precision):
+    sizes = np.array([1, 64, 0, 129, 320, 1100, 2100])
+    lhs, x = quantized((4000, 640), lhs_scale)
+    rhs, w = quantized((7, 640, 2048), rhs_scale, transposed=True)
+    got = lt.ragged_dot(lhs, rhs, sizes, precision, F32)
+    assert_close(got, oracle.ragged_dot(x, w, sizes))
+
+
 @pytest.mark.parametrize(("dtype", "scale"), [(E4M3, (4, 3, 4)), (I8, (4, 1, 392))], ids=str)
 def test_quantized_weights_without_a_recipe(way, dtype, scale):
     (rhs, w), x, g = quantized((4, 264, 392), scale, dtype), *arrays(BF16)[::2]
