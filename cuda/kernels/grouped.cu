@@ -222,7 +222,7 @@ extern "C" __global__ __cluster_dims__(CLUSTER_SIZE, 1, 1)
   // The loader, the storer and any loader of scales read the queue too.
   TileQueue::Initialize(32, 32 * (kMultiplyingWarps + 2 + BLOCK_SCALES));
   // A stage is filled by the loader, and by each thread of the warp that loads scales.
-  Stage::Initialize(BLOCK_SCALES ? 1 + 32 : 1, kMultiplyingWarps * CLUSTER_SIZE);
+  Stage::Initialize(BLOCK_SCALES ? 1 + 32 : 1, kMultiplyingWarps * Stage::kArrivalsPerWarp);
   Slices::Initialize(32 * kMultiplyingWarps, 32);
   SyncCluster();
 

@@ -18,8 +18,11 @@ struct Stage : Ring<kStages, kStageBarrierOffset> {
   }
 
   // Every block of the cluster writes to this stage, so a warp tells them all that it is done.
+  // Threads that have read block scales also arrive for themselves, as at the other rings.
+  static constexpr int kArrivalsPerWarp = CLUSTER_SIZE + (BLOCK_SCALES ? 32 : 0);
   __device__ void Release() const {
-    __syncwarp();  // All its threads must have seen the stage, and read their scales.
+    if constexpr (BLOCK_SCALES) Released().Arrive();
+    __syncwarp();  // All its threads must have seen the stage.
     if (Lane() < CLUSTER_SIZE) Released().ArriveInBlock(Lane());
   }
 };
