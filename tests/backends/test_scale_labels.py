@@ -10,10 +10,10 @@ from jax_ltgemm._api.options import check_options
 from jax_ltgemm._api.product import make_product
 from jax_ltgemm._api.run import run
 from jax_ltgemm._core.axes import Labelled
-from tests.conftest import planner_on_the_cpu
 from tests.sharding.test_sharding import both_kinds, mesh_of, put
 from tests.support import emulated_cublaslt
 from tests.support.derivatives import assert_close
+from tests.support.emulation import planner_on_the_cpu
 from tests.support.oracle import E4M3, F32, distinct, integers, wide
 
 

@@ -13,8 +13,8 @@ from jax_ltgemm._backends import devices, select
 from jax_ltgemm._backends.backend import Backend, NoKernel
 from jax_ltgemm._backends.record import describe_fallback
 from jax_ltgemm._core import reference
-from tests.conftest import planner_on_the_cpu
 from tests.support import emulated_cublaslt
+from tests.support.emulation import planner_on_the_cpu
 from tests.support.lowered import lower, spec
 from tests.support.oracle import BF16, E5M2, I8, I32, check, operands
 

@@ -14,9 +14,9 @@ from jax.sharding import AbstractMesh, AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jax_ltgemm as lt
-from tests.conftest import planner_on_the_cpu
 from tests.support import emulated_cublaslt
 from tests.support.derivatives import assert_close, in_float64, plain, with_gradients, with_tangent
+from tests.support.emulation import planner_on_the_cpu
 from tests.support.lowered import lower
 from tests.support.oracle import (
     BF16,

@@ -12,9 +12,9 @@ from jax import checkpoint_policies as policies
 import jax_ltgemm as lt
 from jax_ltgemm._backends.cublaslt import call as cublaslt_call
 from tests.backends.test_runtime import run_python
-from tests.conftest import planner_on_the_cpu
 from tests.support import emulated_cublaslt
 from tests.support.derivatives import assert_same_function, plain, with_gradients
+from tests.support.emulation import planner_on_the_cpu
 from tests.support.lowered import lower, spec
 from tests.support.oracle import BF16, E4M3, F32, I8, assert_right, bias_of, integers, normal
 
