@@ -34,8 +34,10 @@ class Recipe:
         scaling: Which elements share a scale. `"tensor"`: the whole array, and gradients are e5m2.
             `"row"`: a whole line along the contracted axis. `"block"`: 128 elements along that
             axis, or 128 x 128 in weights.
-        fast_forward: The forward product may use fast accumulation, which cuBLASLt does not offer
-            with block scales. Gradients never use it.
+        fast_forward: The forward product may keep its whole sum in the tensor cores, which hold
+            about 14 bits. That is a few per cent faster, but long sums of terms with one sign come
+            out too small: by 7% at K = 4096, and by 22% at 14336. Products with block scales, and
+            all gradients, sum precisely in any case.
         wide_weight_gradient: The weight's gradient is computed in the input's type and not in
             FP8, so the backward pass saves the input itself.
     """
@@ -43,7 +45,7 @@ class Recipe:
     __module__ = "jax_ltgemm"  # Pickles then name the public path.
 
     scaling: Literal["tensor", "row", "block"]
-    fast_forward: bool
+    fast_forward: bool = False
     wide_weight_gradient: bool = False
 
     def __post_init__(self) -> None:
@@ -62,9 +64,9 @@ class Recipe:
 
 
 _NAMED = {
-    "fp8_tensor": Recipe(scaling="tensor", fast_forward=True),
-    "fp8_row": Recipe(scaling="row", fast_forward=True),
-    "fp8_block": Recipe(scaling="block", fast_forward=False),
+    "fp8_tensor": Recipe(scaling="tensor"),
+    "fp8_row": Recipe(scaling="row"),
+    "fp8_block": Recipe(scaling="block"),
 }
 
 RecipeLike = Recipe | str | None

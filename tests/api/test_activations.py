@@ -1,6 +1,5 @@
 """What every row of the table of activations must satisfy. A new row is tested with no change."""
 
-import dataclasses
 import functools
 
 import jax
@@ -69,8 +68,7 @@ def test_a_new_row_gets_its_own_gradient(linear, monkeypatch, recipe):
         jax.nn.softplus, fp8_oracle.step(recipe, x, w, g)[0] + wide(bias)
     )
     dz = g * derivative
-    precise = dataclasses.replace(lt.Recipe.named(recipe), fast_forward=False)
-    got = run(functools.partial(linear, recipe=precise, activation="softplus"), g, x, w, bias)
+    got = run(functools.partial(linear, recipe=recipe, activation="softplus"), g, x, w, bias)
     want = [y, *fp8_oracle.step(recipe, x, w, dz)[1:], dz.sum(0)]
     fp8_oracle.assert_near(got, want, tolerance=0.015)
 

@@ -76,11 +76,7 @@ def test_a_recipe_changes_no_type(linear, recipe, x_type, w_type):
 @pytest.mark.parametrize("activation", [None, "relu", "gelu", "silu", jnp.tanh])
 def test_bias_and_activation(linear, recipe, activation):
     (g, x, w), bias = problem((136,), 144, 40), bias_of(40, dtype=BF16)
-    layer = functools.partial(
-        linear,
-        recipe=dataclasses.replace(lt.Recipe.named(recipe), fast_forward=False),
-        activation=activation,
-    )
+    layer = functools.partial(linear, recipe=recipe, activation=activation)
     x = x / 16
     z = fp8_oracle.step(recipe, x, w, g)[0] + wide(bias)
     y, derivative = {
@@ -251,14 +247,22 @@ def test_a_step_is_three_fp8_products_and_one_cast_of_each_array(recipe):
     gradient = E5M2 if recipe == "fp8_tensor" else E4M3
     types = [{call.operands[name].dtype for name in "xw"} for call in lowered.calls]
     assert types == [{E4M3}, {E4M3, gradient}, {E4M3, gradient}]
-    fast = [call.fast_accumulation for call in lowered.calls]
-    assert fast == [recipe != "fp8_block", False, False]
+    assert not any(call.fast_accumulation for call in lowered.calls)
     moved = [line for line in lowered.text.splitlines() if ".transpose" in line or ".pad" in line]
     assert not any("xf8E" in line for line in moved)
 
 
+@pytest.mark.parametrize("scaling", ["tensor", "row", "block"])
+def test_fast_sums_must_be_asked_for_and_reach_only_the_forward_product(scaling):
+    assert lt.Recipe(scaling=scaling) == lt.Recipe.named(f"fp8_{scaling}")
+    layer = functools.partial(lt.linear, recipe=lt.Recipe(scaling=scaling, fast_forward=True))
+    fast = [call.fast_accumulation for call in lower(both_passes(layer), G, X, W).calls]
+    assert fast == [scaling != "block", False, False]
+
+
 def test_highest_precision_turns_fast_accumulation_off():
-    layer = functools.partial(lt.linear, recipe="fp8_tensor", precision="highest")
+    fast = lt.Recipe(scaling="tensor", fast_forward=True)
+    layer = functools.partial(lt.linear, recipe=fast, precision="highest")
     assert not lower(layer, X, W).call.fast_accumulation
 
 
