@@ -248,7 +248,11 @@ def _apply(layer: nn.Dense | nn.DenseGeneral, recipe: RecipeLike, inputs: Any) -
     fan_in = batch + tuple(shape[each] for each in layers.input_axes(axis, len(shape)))
     features = layers.as_tuple(layer.features)
 
-    kernel = _parameter(layer, "kernel", layer.kernel_init, fan_in, features)
+    kernel = nn.unbox(layer.get_variable("params", "kernel"))
+    flattened = (*batch, math.prod(fan_in[len(batch) :]), math.prod(features))
+    # Flax would refuse the flattened array that `convert` puts in a frozen kernel's place.
+    if not getattr(kernel, "shape", None) == flattened != fan_in + features:
+        kernel = _parameter(layer, "kernel", layer.kernel_init, fan_in, features)
     bias = _parameter(layer, "bias", layer.bias_init, batch + features) if layer.use_bias else None
     own_recipe, activation = (
         (layer.recipe, layer.activation) if isinstance(layer, Dense) else (None, None)

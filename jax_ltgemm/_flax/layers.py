@@ -46,7 +46,8 @@ def project(
     """`inputs` times `kernel[*batch, *axis, *features]` plus `bias[*batch, *features]`.
 
     `promote` is the layer's own function for promoting the types of the three arrays. It never sees
-    a frozen kernel.
+    a frozen kernel. The kernel may also be `[*batch, K, N]`, as `quantize_weights` stores it, and
+    as the array that `convert` puts in a frozen kernel's place is too.
     """
     frozen = kernel if isinstance(kernel, Frozen) else None
     inputs, kernel, bias = promote(inputs, None if frozen else kernel, bias)
@@ -56,10 +57,13 @@ def project(
     # Flax adds the bias afterwards, so there it can widen the result.
     dtype = jnp.result_type(product_dtype, product_dtype if bias is None else bias)
     options = dataclasses.replace(options, out_dtype=dtype)
-    if frozen and len(frozen.shape) == batch_rank + 2:
+    fan_in = tuple(inputs.shape[each] for each in axes)
+    flat = (math.prod(fan_in), math.prod(features))
+    is_flattened = kernel is not None and kernel.shape[batch_rank:] == flat != fan_in + features
+    if is_flattened or (frozen is not None and frozen.ndim == batch_rank + 2):
         rows = jnp.moveaxis(inputs, axes, range(-len(axes), 0))
         rows = lax.collapse(rows, inputs.ndim - len(axes))
-        return _project_frozen(rows, frozen, bias, features, options)
+        return _project_flat(rows, kernel if frozen is None else frozen, bias, features, options)
 
     if frozen:
         warnings.warn(
@@ -77,9 +81,9 @@ def project(
     return contract(inputs, kernel, dimensions, bias, options)
 
 
-def _project_frozen(
+def _project_flat(
     rows: jax.Array,
-    kernel: Frozen,
+    kernel: Weight,
     bias: jax.Array | None,
     features: tuple[int, ...],
     options: Options,

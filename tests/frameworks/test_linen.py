@@ -343,3 +343,12 @@ def test_a_missing_flax_names_the_extra(monkeypatch):
 def test_a_wrong_activation_is_refused_when_the_layer_is_made():
     with pytest.raises(ValueError, match="activation is 'swish'"):
         Dense(4, activation="swish")
+
+
+@pytest.mark.parametrize(
+    ("name", "shape"), [("axes out of order", (32, 24)), ("batch axes", (2, 16, 24))]
+)
+def test_a_kernel_may_be_flattened_as_a_frozen_one_is(name, shape):
+    params = stock_variables(name)["params"]
+    flattened = {"params": params | {"kernel": params["kernel"].reshape(shape)}}
+    assert_same(on_cpu(substitute()(STOCK[name].apply), flattened, X), stock_results(name)[0])

@@ -254,3 +254,13 @@ def test_a_missing_flax_names_the_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "flax", None)
     with pytest.raises(ImportError, match=r"jax_ltgemm\[flax\]"):
         importlib.import_module("jax_ltgemm.nnx")
+
+
+@pytest.mark.parametrize(
+    ("name", "shape"), [("axes out of order", (32, 24)), ("batch axes", (2, 16, 24))]
+)
+def test_a_kernel_may_be_flattened_as_a_frozen_one_is(name, shape):
+    model, _, (expected, _) = stock_case(name)
+    ours = convert(model)
+    ours.kernel = nnx.Param(model.kernel[...].reshape(shape))
+    assert_same(on_cpu(*pure(ours), X), expected)
