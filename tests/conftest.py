@@ -1,11 +1,13 @@
 """Runs each test that takes `way` or `gemm` three ways: in plain JAX, emulated, and on a GPU."""
 
 import collections
-import contextlib
 import functools
+import gc
 import os
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+# The workers fill the cores already, and NumPy's idle threads spin.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 import hypothesis
 import jax
@@ -13,14 +15,14 @@ import pytest
 from jax.extend.backend import backends
 
 import jax_ltgemm as lt
-from tests.support import (
-    emulated_cublaslt,
-)
-from tests.support.emulation import planner_on_the_cpu
+from tests.support import ways
 
+# Splitting a small program to compile its parts in parallel costs more than it saves.
+xla_flags = ["--xla_cpu_parallel_codegen_split_count=1"]
 if jax.__version_info__ < (0, 11):
     # XLA's older code generator compiles these tests in two thirds of the time.
-    os.environ.setdefault("XLA_FLAGS", "--xla_cpu_use_fusion_emitters=false")
+    xla_flags.append("--xla_cpu_use_fusion_emitters=false")
+os.environ.setdefault("XLA_FLAGS", " ".join(xla_flags))
 jax.config.update("jax_num_cpu_devices", 8)
 jax.config.update("jax_numpy_rank_promotion", "raise")
 # Compiling takes most of the tests' time. On a GPU, XLA runs as it does for users.
@@ -37,11 +39,38 @@ def pytest_addoption(parser):
         default=60,
         help="how many random products to run; the other random tests take a share of this",
     )
+    parser.addoption(
+        "--all-cases",
+        action="store_true",
+        help="run every plain and emulated case of each grid, not only those that cover its pairs",
+    )
 
 
+def pytest_itemcollected(item):
+    if ways.cpu_way_of(item):
+        item.add_marker("cpu")
+
+
+@pytest.hookimpl(trylast=True)  # After `-k` and `-m`, so that what they select is covered.
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("all_cases"):
+        spare = ways.spare_cases(items)
+        config.hook.pytest_deselected(items=[item for item in items if item in spare])
+        items[:] = [item for item in items if item not in spare]
+    items[:] = ways.grouped_by_way(items)
+
+
+def pytest_collection_finish():
+    # Tracing makes many objects, and each full collection would visit every imported module's too.
+    gc.freeze()
+    gc.set_threshold(50_000)
+
+
+@pytest.hookimpl(tryfirst=True)  # Before any fixture is set up.
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and "cuda" not in backends():
         pytest.skip("needs an NVIDIA GPU")
+    ways.set_up_lowering(item)
 
 
 def pytest_terminal_summary(terminalreporter):
@@ -57,21 +86,17 @@ def pytest_terminal_summary(terminalreporter):
 
 @pytest.fixture(params=["plain", "emulated", pytest.param("cublaslt", marks=pytest.mark.gpu)])
 def way(request):
+    """Chooses the device. `ways.set_up_lowering` has put the emulators in place if they are due."""
     device = jax.devices("cuda" if request.param == "cublaslt" else "cpu")[0]
-    rules = planner_on_the_cpu if request.param == "emulated" else contextlib.nullcontext
-    with jax.default_device(device), rules():
+    with jax.default_device(device):
         yield request.param
 
 
 @pytest.fixture(params=["plain", "emulated"])
-def on_host_devices(request):
+def on_host_devices():
     """The two ways that can use a mesh of CPU devices."""
     with jax.default_device(jax.devices("cpu")[0]):
-        if request.param == "plain":
-            yield
-        else:
-            with planner_on_the_cpu(emulated_cublaslt.launch_traced):
-                yield
+        yield
 
 
 @pytest.fixture

@@ -31,6 +31,8 @@ from tests.support.oracle import (
     wide,
 )
 
+pytestmark = pytest.mark.one_plain_case
+
 any_recipe = pytest.mark.parametrize("recipe", [None, *RECIPES])
 
 

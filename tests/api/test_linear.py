@@ -32,6 +32,8 @@ from tests.support.oracle import (
     wide,
 )
 
+pytestmark = pytest.mark.one_plain_case
+
 
 @pytest.fixture
 def mlp(gemm):

@@ -20,6 +20,8 @@ from tests.support.fp8_oracle import assert_near
 from tests.support.lowered import lower
 from tests.support.oracle import BF16, E4M3, F16, F32, I32, normal
 
+pytestmark = pytest.mark.one_plain_case
+
 uses_host_devices = pytest.mark.usefixtures("on_host_devices")
 
 

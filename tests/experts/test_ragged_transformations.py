@@ -23,6 +23,8 @@ from tests.support.grouped_oracle import assert_equal_once_rounded, uneven_sizes
 from tests.support.lowered import lower, spec
 from tests.support.oracle import BF16, F32, I32, bias_of, normal
 
+pytestmark = pytest.mark.one_plain_case
+
 SIZES = np.array([5, 0, 9])
 
 

@@ -28,6 +28,8 @@ from tests.support.oracle import (
     wide,
 )
 
+pytestmark = pytest.mark.one_plain_case
+
 each_recipe = pytest.mark.parametrize("recipe", RECIPES)
 
 

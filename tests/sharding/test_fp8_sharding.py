@@ -28,6 +28,8 @@ from tests.support.fp8_oracle import assert_near, assert_same_codes, uneven
 from tests.support.lowered import lower
 from tests.support.oracle import BF16, E4M3, bias_of, dequantize
 
+pytestmark = pytest.mark.cpu
+
 __all__ = ["launch"]  # The fixture.
 
 insist = functools.partial(lt.linear, implementation="cublaslt")

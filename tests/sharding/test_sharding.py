@@ -31,6 +31,8 @@ from tests.support.oracle import (
     normal,
 )
 
+pytestmark = pytest.mark.cpu
+
 AUTO, EXPLICIT = AxisType.Auto, AxisType.Explicit
 both_kinds = pytest.mark.parametrize("kind", [AUTO, EXPLICIT], ids=lambda kind: kind.name)
 insist = functools.partial(lt.gemm, implementation="cublaslt")

@@ -34,6 +34,8 @@ from tests.support.oracle import (
     wide,
 )
 
+pytestmark = pytest.mark.one_plain_case
+
 
 def layer(dtype=F32, m=12, n=24, k=20):
     shapes = {"a": (m, k), "b": (k, n), "bias": (n,)}

@@ -8,6 +8,8 @@ import pytest
 
 from tests.support.oracle import BF16, E4M3, F32, assert_right, bias_of, distinct, integers, wide
 
+pytestmark = pytest.mark.one_plain_case
+
 
 def check_vmap(gemm, examples, in_axes, **options):
     """Maps over the arguments in `in_axes`. The rest are the first example's."""
