@@ -8,6 +8,7 @@ from jax_ltgemm._api.mlp import gated_mlp, mlp
 from jax_ltgemm._api.moe import moe
 from jax_ltgemm._api.ragged_dot import ragged_dot
 from jax_ltgemm._backends import devices
+from jax_ltgemm._backends.ffi import FFI_TARGETS
 from jax_ltgemm._convert.convert import convert
 from jax_ltgemm._convert.quantize_weights import quantize_weights
 from jax_ltgemm._core.tuning import Tuning
@@ -22,6 +23,7 @@ from jax_ltgemm._tuning.files import load_tuning, save_tuning
 __version__ = "0.1.0"
 
 __all__ = [
+    "FFI_TARGETS",
     "Packed",
     "Quantized",
     "Recipe",

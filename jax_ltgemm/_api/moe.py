@@ -21,7 +21,6 @@ from jax_ltgemm._fp8.recipe import RecipeLike, check_weight
 from jax_ltgemm._quantize.frozen import Frozen, Weight, as_weight
 from jax_ltgemm._ragged import fp8, groups, reference
 from jax_ltgemm._ragged.permute import collect, permute, spread
-from jax_ltgemm._ragged.sharded import on_automatic_axes
 from jax_ltgemm._sharding import meshes
 
 
@@ -84,11 +83,8 @@ def moe(
     arrays = x, experts, weights, gate, up, down
     layer = functools.partial(_moe, options)
     mesh = meshes.explicit_mesh(map(jax.typeof, jax.tree.leaves(arrays)))
-    if mesh is None:
-        return layer(*arrays)
     # Sorting tokens has no sharding in JAX's types, so XLA chooses the shardings within.
-    spec, stateless = jax.typeof(x).sharding.spec, is_stateless(options.activation)
-    return on_automatic_axes(layer, arrays, mesh, spec, may_recompute=stateless)
+    return meshes.with_automatic_axes(layer, mesh, jax.typeof(x).sharding.spec)(*arrays)
 
 
 def _check_matrices(name: str, w: ArrayLike | Frozen, options: Options) -> Weight:

@@ -117,9 +117,6 @@ def _allowed(problem: Problem, operands: Operands) -> list[Backend[Any]]:
     # `Tuning.algorithm` is an index into cuBLASLt's candidates, which no other back end has.
     picks_algorithm = problem.tuning is not None and problem.tuning.algorithm is not None
     wanted = "cublaslt" if picks_algorithm else problem.implementation
-    if problem.for_export and not operands["b"].packing:
-        # An export must list its custom calls, so it gets no kernel that it did not ask for.
-        wanted = wanted or "cublaslt"
     backends = (each for each in BACKENDS if wanted in (None, *each.implementations))
     return [each for each in backends if each.applies(problem, operands)]
 

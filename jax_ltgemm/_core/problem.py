@@ -75,7 +75,6 @@ class Problem:
             operands then stay together, in derivatives too, so that no widened weight is saved.
         out_partition: The explicit mesh axes that shard each of the result's labels.
         all_groups: How many groups share the rows. `bounds` may have only some of them.
-        for_export: It is being lowered for `jax.export`.
     """
 
     out_axes: str
@@ -96,7 +95,6 @@ class Problem:
     out_partition: tuple[tuple[str, tuple[str, ...]], ...] = ()
     purpose: Purpose = Purpose.AS_CALLED
     all_groups: Size | None = None
-    for_export: bool = False
 
     @property
     def arithmetic(self) -> Arithmetic:

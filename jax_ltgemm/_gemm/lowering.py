@@ -1,6 +1,5 @@
 """Lowers the primitive: partitions a product over its mesh, and hands each shard to `select`."""
 
-import dataclasses
 import functools
 from collections.abc import Sequence
 from typing import Any
@@ -22,10 +21,8 @@ def lower_for_cuda(ctx: mlir.LoweringRuleContext, *args: Any, **params: Any) -> 
     # Fetched now, because the partitioner calls back later and perhaps on another thread.
     report = record.reporter.get()
     on_one_device = functools.partial(select.run, report)
-    for_export = ctx.module_context.lowering_parameters.for_export
 
     def multiply(problem: Problem, operands: Operands) -> Sequence[jax.Array]:
-        problem = dataclasses.replace(problem, for_export=for_export)
         if reason := select.why_only_xla(problem, operands) or obstacle:
             return select.run_in_xla(report, problem, operands, reason, on_gpu=True)
         operands = reference.apply_input_derivative(problem, operands)

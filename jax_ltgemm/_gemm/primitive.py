@@ -1,4 +1,4 @@
-"""`gemm_p`, the JAX primitive: its result types, and its rules for `vmap`, DCE and checkpoints.
+"""`gemm_p`, the JAX primitive: its result types, and its rule for `vmap`.
 
 Its parameters are a `Problem`, and the `Structure` that names and labels its operands.
 """
@@ -9,15 +9,13 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-from jax import lax
-from jax.ad_checkpoint import Saveable
-from jax.extend.core import JaxprEqn, Primitive, Var
-from jax.interpreters import ad, batching, mlir, partial_eval, xla
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir, xla
 from jax.sharding import NamedSharding
 
 from jax_ltgemm._core.axes import Labelled, Sizes, check_lengths, unused_labels
 from jax_ltgemm._core.problem import Operands, Problem, Structure, flatten_operands, sizes_of
-from jax_ltgemm._gemm import derivatives, lowering
+from jax_ltgemm._gemm import derivatives, lowering, saving
 from jax_ltgemm._sharding import meshes
 from jax_ltgemm._sharding.partition import spec_of
 
@@ -87,62 +85,6 @@ def batch(
     return results, [0] * len(results)
 
 
-def _gemm_dce(used: list[bool], *rest: Any) -> tuple[list[bool], JaxprEqn | None]:
-    """Drops an amax or a preactivation that nothing reads."""
-    eqn = rest[-1]  # JAX 0.12 passes one more argument before it.
-    if not any(used):
-        return [False] * len(eqn.invars), None
-    problem = eqn.params["problem"]
-    outvars = dict(zip(problem.results, eqn.outvars, strict=True))
-    wanted = dict(zip(problem.results, used, strict=True))
-    problem = dataclasses.replace(
-        problem,
-        amax_axes=problem.amax_axes if wanted.get("amax") else None,
-        returns_preactivation=wanted.get("preactivation", False),
-    )
-    kept = [outvars[name] for name in problem.results]
-    params = eqn.params | {"problem": problem}
-    return [True] * len(eqn.invars), eqn.replace(outvars=kept, params=params)
-
-
-def _gemm_checkpoint(
-    policy: Any, unknown: Sequence[bool], available: Sequence[bool], eqn: JaxprEqn
-) -> tuple[JaxprEqn | None, JaxprEqn | None, list[bool], list[bool], list[Var]]:
-    """Splits the equation for `jax.checkpoint`, whose policies know only `dot_general`.
-
-    Returns its parts for the forward and the backward pass, which results are unknown in the first
-    and available in the second, and the operands that the first must save for the second.
-    """
-    count = len(eqn.outvars)
-    if not any(unknown) and _policy_saves(policy, eqn):
-        return eqn, None, [False] * count, [False] * count, []
-    pairs = zip(eqn.invars, available, strict=True)
-    saved = [var for var, there in pairs if isinstance(var, Var) and not there]
-    return None if any(unknown) else eqn, eqn, [any(unknown)] * count, [True] * count, saved
-
-
-def _policy_saves(policy: Any, eqn: JaxprEqn) -> bool:
-    """Asks a checkpoint policy whether it would save the equivalent `dot_general`."""
-    problem = eqn.params["problem"]
-    operands = eqn.params["structure"].unflatten([var.aval for var in eqn.invars])
-    a, b = operands["a"], operands["b"]
-
-    def shared_axes(in_result: bool) -> tuple[tuple[int, ...], ...]:
-        shared = [x for x in a.labels if x in b.labels and (x in problem.out_axes) == in_result]
-        return tuple(tuple(map(operand.axes.index, shared)) for operand in (a, b))
-
-    verdict = policy(
-        lax.dot_general_p,
-        a.array,
-        b.array,
-        dimension_numbers=(shared_axes(False), shared_axes(True)),
-        precision=None,
-        preferred_element_type=problem.out_dtype,
-        out_sharding=None,
-    )
-    return verdict is True or verdict is Saveable
-
-
 gemm_p.def_impl(functools.partial(xla.apply_primitive, gemm_p))
 gemm_p.def_abstract_eval(result_types)
 batching.primitive_batchers[gemm_p] = functools.partial(batch, bind)
@@ -152,7 +94,6 @@ ad.primitive_jvps[gemm_p] = functools.partial(
 ad.primitive_transposes[gemm_p] = functools.partial(
     derivatives.transpose, functools.partial(derivatives.gradients, bind)
 )
-partial_eval.dce_rules[gemm_p] = _gemm_dce
-partial_eval.partial_eval_jaxpr_custom_rules[gemm_p] = _gemm_checkpoint
+saving.define_rules(gemm_p)
 mlir.register_lowering(gemm_p, lowering.lower_elsewhere)
 mlir.register_lowering(gemm_p, lowering.lower_for_cuda, platform="cuda")

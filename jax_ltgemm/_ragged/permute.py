@@ -69,9 +69,7 @@ def lower_spread(
     implementation: Implementation | None,
 ) -> Sequence[Any]:
     is_sharded = automatic.is_needed(ctx) or meshes.explicit_mesh(ctx.avals_in) is not None
-    # An export would have to list one more target, and only for some shapes.
-    for_export = ctx.module_context.lowering_parameters.for_export
-    may_use_kernel = cuda and implementation in (None, "cuda") and not (is_sharded or for_export)
+    may_use_kernel = cuda and implementation in (None, "cuda") and not is_sharded
 
     def function(x: jax.Array, order: jax.Array, inverse: jax.Array) -> jax.Array:
         if may_use_kernel and kernel.is_faster(x, fan[1], devices.current_device()):

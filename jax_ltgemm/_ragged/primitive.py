@@ -27,11 +27,11 @@ from jax_ltgemm._core.problem import (
 )
 from jax_ltgemm._fp8.recipe import Recipe
 from jax_ltgemm._gemm import derivatives as dense_derivatives
+from jax_ltgemm._gemm import saving
 from jax_ltgemm._gemm.primitive import bind_labelled, result_types
 from jax_ltgemm._quantize.primitive import refuse_derivative
 from jax_ltgemm._ragged import derivatives, groups, lowering
 from jax_ltgemm._ragged.permute import batch_first, permute
-from jax_ltgemm._ragged.sharded import on_automatic_axes
 from jax_ltgemm._sharding import meshes
 from jax_ltgemm._sharding.partition import spec_of
 
@@ -92,7 +92,7 @@ def _ragged_batch(
     spec = PartitionSpec(batch_spec, *spec_of(problem.out_axes, dict(problem.out_partition)))
     unpartitioned = functools.partial(rule, dataclasses.replace(problem, out_partition=()), recipe)
     specs = [spec] * len(problem.results)
-    results = on_automatic_axes(unpartitioned, (operands, mapped), mesh, specs)
+    results = meshes.with_automatic_axes(unpartitioned, mesh, specs)(operands, mapped)
     return results, [0] * len(results)
 
 
@@ -132,5 +132,6 @@ ragged_p.def_abstract_eval(_ragged_abstract_eval)
 batching.primitive_batchers[ragged_p] = _ragged_batch
 ad.primitive_jvps[ragged_p] = _ragged_jvp
 ad.primitive_transposes[ragged_p] = _ragged_transpose
+saving.define_rules(ragged_p)
 mlir.register_lowering(ragged_p, lowering.lower_elsewhere)
 mlir.register_lowering(ragged_p, lowering.lower_for_cuda, platform="cuda")

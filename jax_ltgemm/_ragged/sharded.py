@@ -1,13 +1,11 @@
 """The grouped product as an `Operation`: what each device computes for any partition."""
 
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
 
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.sharding import AbstractMesh
 
 from jax_ltgemm._core import reference as dense_reference
 from jax_ltgemm._core.axes import Sizes
@@ -71,23 +69,3 @@ def _local_bounds(bounds: jax.Array, partition: Partition, local_rows: int) -> j
         first_row = lax.axis_index(mesh_axes).astype(I32) * local_rows
         bounds = jnp.clip(bounds - first_row, 0, local_rows)
     return bounds
-
-
-def on_automatic_axes(
-    function: Callable[..., Any],
-    arrays: Sequence[Any],
-    mesh: AbstractMesh,
-    out_sharding: Any,
-    *,
-    may_recompute: bool = True,
-) -> Any:
-    """Calls a function within which XLA chooses the shardings along the mesh's explicit axes."""
-    with jax.sharding.use_abstract_mesh(mesh):
-        automatic = jax.sharding.auto_axes(
-            function, axes=mesh.explicit_axes, out_sharding=out_sharding
-        )
-        if mesh.manual_axes and may_recompute:
-            # Under `shard_map`, JAX fails if the backward pass needs a value that was made within
-            # `auto_axes`. So it makes those values again.
-            automatic = jax.checkpoint(automatic)
-        return automatic(*arrays)

@@ -5,9 +5,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-from jax.sharding import NamedSharding
 
-from jax_ltgemm._sharding.meshes import explicit_mesh, partition_of
+from jax_ltgemm._sharding.meshes import explicit_mesh, partition_of, with_automatic_axes
 from jax_ltgemm._sharding.partition import Operation, spec_of
 
 
@@ -23,14 +22,11 @@ def partitioned(
     """
     mesh = explicit_mesh(result_types)
     assert mesh is not None
-    shardings = [NamedSharding(mesh, result.sharding.spec) for result in result_types]
-    with jax.sharding.use_abstract_mesh(mesh):
-        if mesh.auto_axes:
-            automatic = jax.sharding.auto_axes(
-                lambda *arrays: list(on_automatic_mesh(*arrays)), axes=mesh.explicit_axes
-            )
-            return automatic(*arrays, out_sharding=shardings)
+    out_specs = [result.sharding.spec for result in result_types]
+    if mesh.auto_axes:
+        return with_automatic_axes(lambda *x: list(on_automatic_mesh(*x)), mesh, out_specs)(*arrays)
 
+    with jax.sharding.use_abstract_mesh(mesh):
         operands = list(zip(operation.operand_axes, arrays, strict=True))
         partition = operation.choose_partition(
             [partition_of(axes, jax.typeof(array)) for axes, array in operands],
@@ -47,5 +43,5 @@ def partitioned(
             check_vma=False,
         )
         return jax.sharding.reshard(
-            sharded(*jax.sharding.reshard(tuple(arrays), in_specs)), shardings
+            sharded(*jax.sharding.reshard(tuple(arrays), in_specs)), out_specs
         )

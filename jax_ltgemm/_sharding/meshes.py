@@ -2,7 +2,7 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -20,6 +20,29 @@ def explicit_mesh(types: Iterable[Any]) -> AbstractMesh | None:
     """The mesh of these types or of the context, if it has explicit axes."""
     meshes = *(each.sharding.mesh for each in types), jax.sharding.get_abstract_mesh()
     return next((mesh for mesh in meshes if mesh.explicit_axes), None)
+
+
+def with_automatic_axes(
+    function: Callable[..., Any], mesh: AbstractMesh | None, out_specs: Any
+) -> Callable[..., Any]:
+    """Wraps a function that JAX cannot type on explicit axes, such as one that sorts or gathers.
+
+    XLA chooses the shardings within it, and its results get `out_specs`. If there is no mesh or it
+    has no explicit axes, the function is returned as it is.
+    """
+    if mesh is None or not mesh.explicit_axes:
+        return function
+    automatic = jax.sharding.auto_axes(function, axes=mesh.explicit_axes, out_sharding=out_specs)
+    if mesh.manual_axes:
+        # Under `shard_map`, JAX fails if the backward pass needs a value that was made within
+        # `auto_axes`. So it makes those values again.
+        automatic = jax.checkpoint(automatic)
+
+    def on_mesh(*args: Any) -> Any:
+        with jax.sharding.use_abstract_mesh(mesh):
+            return automatic(*args)
+
+    return on_mesh
 
 
 def types_of(operands: Operands) -> list[Any]:

@@ -199,13 +199,6 @@ def test_a_kernel_spreads_tokens_that_do_not_fit_in_l2(make, implementation, cal
     assert text.count("@ltgemm_kernel_spread_v1") == calls
 
 
-def test_an_export_needs_only_the_grouped_kernels_target():
-    _, experts, (x, *rest) = large_layer()
-    checks = [jax.export.DisabledSafetyCheck.custom_call("ltgemm_kernel_grouped_v1")]
-    export = jax.export.export(jax.jit(lt.moe), platforms=["cuda"], disabled_checks=checks)
-    assert "ltgemm_kernel_spread" not in export(x, experts, *rest).mlir_module()
-
-
 @pytest.mark.parametrize("dtype", [BF16, F32], ids=str)
 def test_the_kernel_that_spreads_tokens(way, dtype, monkeypatch):
     monkeypatch.setattr(spread, "_LARGE_BYTES", 0)

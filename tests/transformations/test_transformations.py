@@ -2,6 +2,7 @@
 
 import functools
 import re
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -10,13 +11,14 @@ import pytest
 from jax import checkpoint_policies as policies
 
 import jax_ltgemm as lt
+from jax_ltgemm._backends import devices
 from jax_ltgemm._backends.cublaslt import call as cublaslt_call
 from tests.backends.test_runtime import run_python
 from tests.support import emulated_cublaslt
 from tests.support.derivatives import assert_same_function, plain, with_gradients
 from tests.support.emulation import planner_on_the_cpu
 from tests.support.lowered import lower, spec
-from tests.support.oracle import BF16, E4M3, F32, I8, assert_right, bias_of, integers, normal
+from tests.support.oracle import BF16, E4M3, F32, I8, I32, assert_right, bias_of, integers, normal
 
 POLICIES = [
     policies.dots_saveable,
@@ -58,6 +60,39 @@ def test_saved_products_give_the_right_gradients(gemm):
     args = [normal(shape) / 2 for shape in ((8, 16), (16, 32), (32, 24), (32,))]
     ours, theirs = (two_layers(each, "gelu", policies.dots_saveable) for each in (gemm, plain))
     assert_same_function(ours, theirs, *args, roundings=16)
+
+
+@pytest.mark.parametrize("policy", range(len(POLICIES)))
+@pytest.mark.parametrize("recipe", [None, "fp8_row"])
+def test_checkpoint_treats_a_grouped_product_as_a_batch_of_dots(policy, recipe):
+    def grouped(x, w):
+        return lt.ragged_dot(x.reshape(64, 32), w, jnp.full(4, 16), recipe=recipe)
+
+    def gradient(multiply):
+        layer = jax.checkpoint(lambda x, w: jnp.sin(multiply(x, w)).sum(), policy=POLICIES[policy])
+        return jax.value_and_grad(layer, (0, 1))
+
+    args = spec((4, 16, 32), BF16), spec((4, 32, 48), BF16)
+    assert len(lt.explain(gradient(grouped), *args)) == count_products(gradient(jnp.matmul), *args)
+
+
+def test_a_policy_can_offload_products_to_the_host():
+    policy = policies.offload_dot_with_no_batch_dims("device", "pinned_host")
+    args = [normal(shape) / 2 for shape in ((8, 16), (16, 32), (32, 24), (32,))]
+    ours, theirs = (two_layers(gemm, "gelu", policy) for gemm in (lt.gemm, plain))
+    with jax.numpy_rank_promotion("allow"):
+        assert count_products(ours, *args) == count_products(theirs, *args) == 6
+    assert "f32<host>[8,32]" in str(jax.make_jaxpr(ours)(*args))
+    assert_same_function(jax.jit(ours), two_layers(plain, "gelu", None), *args, roundings=16)
+
+
+def test_a_grouped_product_writes_no_preactivation_that_nobody_uses():
+    def forward_only(x, w):
+        layer = functools.partial(lt.ragged_dot, group_sizes=jnp.full(4, 16), activation="gelu")
+        return jax.vjp(layer, x, w)[0]
+
+    text = lower(forward_only, spec((64, 32), BF16), spec((4, 32, 48), BF16)).text
+    assert re.findall(r'buffers = "(.*?)"', text) == ["a b bounds out"]
 
 
 def test_a_result_that_nobody_uses_costs_nothing():
@@ -103,8 +138,7 @@ def test_an_export_keeps_the_calls_of_the_product_and_its_gradients():
 
 
 def exported_targets(function, *arguments):
-    targets = "matmul", "quantize", "kernel_grouped", "kernel_weight_only"
-    checks = [jax.export.DisabledSafetyCheck.custom_call(f"ltgemm_{x}_v1") for x in targets]
+    checks = [jax.export.DisabledSafetyCheck.custom_call(name) for name in lt.FFI_TARGETS]
     exporter = jax.export.export(jax.jit(function), platforms=["cuda"], disabled_checks=checks)
     return set(re.findall(r"@ltgemm_(\w+)_v1", exporter(*arguments).mlir_module()))
 
@@ -113,28 +147,58 @@ def scaled(a, b, scale, **options):
     return lt.gemm(a, b, a_scale=scale, b_scale=scale.mT, **options)
 
 
-FROZEN = lt.Quantized(spec((256, 256), E4M3), spec((256, 1), F32), transposed=True)
-WITH_A_KERNEL = {
-    "frozen": (lt.linear, spec((4, 256), BF16), FROZEN),
-    "recipe": (functools.partial(lt.linear, recipe="fp8_row"), spec((4, 256), BF16), FROZEN),
-    "gate": (lt.gated_mlp, *[spec((8192, 8192), BF16)] * 4),
-    "int8": (scaled, *[spec((4096, 4096), I8)] * 2, spec((4096, 1), F32)),
-    "batch": (scaled, *[spec((16, 256, 256), E4M3)] * 2, spec((16, 256, 1), F32)),
-}
+def experts(x, chosen, w):
+    return lt.moe(x, chosen, jnp.ones(chosen.shape), w, w, w)
 
 
-@pytest.mark.parametrize("case", WITH_A_KERNEL)
-def test_an_export_has_our_kernels_only_if_it_asks_for_them(case):
-    function, *arguments = WITH_A_KERNEL[case]
-    assert "@ltgemm_kernel" in lower(function, *arguments).text
-    assert exported_targets(function, *arguments) <= {"matmul", "quantize"}
-    insisting = exported_targets(functools.partial(function, implementation="cuda"), *arguments)
-    assert insisting & {"kernel_grouped", "kernel_weight_only"}
-
-
-def test_an_export_with_a_packed_weight_has_its_kernel():
+def products_to_export(m):
+    """Each kind of product, with `m` rows where the kernel allows many, and few otherwise."""
+    few = 4 if isinstance(m, int) else m
+    frozen = lt.Quantized(spec((256, 256), E4M3), spec((256, 1), F32), transposed=True)
     packed = jax.eval_shape(lt.pack, spec((256, 256), BF16))
-    assert exported_targets(lt.linear, spec((4, 256), BF16), packed) == {"kernel_weight_only"}
+    in_fp8 = functools.partial(lt.linear, recipe="fp8_row")
+    return {
+        "trained": (
+            jax.grad(lambda x, w: in_fp8(x, w).sum()),
+            spec((m, 256), BF16),
+            spec((256, 256), BF16),
+        ),
+        "frozen": (lt.linear, spec((few, 256), BF16), frozen),
+        "packed": (lt.linear, spec((few, 256), BF16), packed),
+        "recipe": (in_fp8, spec((few, 256), BF16), frozen),
+        "gate": (lt.gated_mlp, spec((m, 8192), BF16), *[spec((8192, 8192), BF16)] * 3),
+        "int8": (scaled, spec((m, m), I8), spec((m, m), I8), spec((m, 1), F32)),
+        "batch": (scaled, *[spec((few * 4, 256, 256), E4M3)] * 2, spec((few * 4, 256, 1), F32)),
+        "moe": (experts, spec((m, 2048), BF16), spec((m, 2), I32), spec((4, 2048, 2048), BF16)),
+    }
+
+
+@pytest.mark.parametrize(
+    ("case", "with_known_sizes", "with_symbolic_sizes"),
+    [
+        ("trained", {"quantize", "matmul"}, {"quantize", "matmul"}),
+        ("frozen", {"kernel_weight_only"}, {"matmul"}),
+        ("packed", {"kernel_weight_only"}, {"matmul"}),
+        ("recipe", {"kernel_weight_only"}, {"quantize", "matmul"}),
+        ("gate", {"kernel_grouped", "matmul"}, {"matmul"}),
+        ("int8", {"kernel_grouped"}, {"matmul"}),
+        ("batch", {"kernel_grouped"}, {"matmul"}),
+        ("moe", {"kernel_grouped", "kernel_spread"}, {"kernel_grouped"}),
+    ],
+)
+def test_an_export_that_lists_the_targets_keeps_our_kernels(
+    case, with_known_sizes, with_symbolic_sizes
+):
+    with mock.patch.object(devices, "current_device", lambda: devices.ASSUMED_H100):
+        assert exported_targets(*products_to_export(8192)[case]) == with_known_sizes
+        (m,) = jax.export.symbolic_shape("m")
+        assert exported_targets(*products_to_export(m)[case]) == with_symbolic_sizes
+
+
+def test_the_public_targets_are_the_extensions_handlers():
+    extension = pytest.importorskip("jax_ltgemm._extension")
+    assert isinstance(lt.FFI_TARGETS, tuple)
+    assert sorted(lt.FFI_TARGETS) == sorted(extension.handlers())
 
 
 def test_the_plans_for_a_symbolic_m_are_right():
