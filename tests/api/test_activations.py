@@ -9,11 +9,11 @@ import pytest
 
 import jax_ltgemm as lt
 from jax_ltgemm._core import activations
-from tests.fp8.test_recipes import each_recipe, problem, run
 from tests.support import fp8_oracle
 from tests.support.derivatives import in_float64
 from tests.support.lowered import lower, spec
 from tests.support.oracle import BF16, F32, bias_of, wide
+from tests.support.training import each_recipe, problem, run
 
 each_row = pytest.mark.parametrize("row", activations.ACTIVATIONS, ids=repr)
 

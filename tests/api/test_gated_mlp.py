@@ -12,68 +12,30 @@ import jax_ltgemm as lt
 from jax_ltgemm._core.activations import parse_activation
 from jax_ltgemm._quantize.primitive import quantize_p
 from jax_ltgemm._quantize.reference import Copy
-from tests.fp8.test_recipes import both_passes, each_recipe, run
 from tests.fp8.test_serving import stored
 from tests.support import fp8_oracle
 from tests.support.fp8_oracle import RECIPES, assert_near, distance, uneven
+from tests.support.gated_oracle import ACTIVATIONS, problem, step
 from tests.support.lowered import lower, spec
 from tests.support.oracle import (
     BF16,
     E4M3,
     F16,
     F32,
-    gelu,
-    gelu_derivative,
     normal,
     sigmoid,
-    silu,
-    silu_derivative,
     wide,
 )
+from tests.support.training import both_passes, each_recipe, run
 
 pytestmark = pytest.mark.one_plain_case
 
 any_recipe = pytest.mark.parametrize("recipe", [None, *RECIPES])
 
 
-# Each as the library takes it, and it and its derivative in NumPy.
-ACTIVATIONS = {
-    "silu": (jax.nn.silu, silu, silu_derivative),
-    "gelu": ("gelu", gelu, gelu_derivative),
-    "relu": (jax.nn.relu, lambda z: np.maximum(z, 0), lambda z: z > 0),
-    "tanh": (jnp.tanh, np.tanh, lambda z: 1 - np.tanh(z) ** 2),
-    "none": (None, lambda z: z, np.ones_like),
-}
-
-
 @pytest.fixture
 def gated_mlp(linear):
     return functools.partial(lt.gated_mlp, **linear.keywords)
-
-
-def problem(rows, k=48, hidden=136, n=40, dtype=F32):
-    """A cotangent, an input and the three weights."""
-    shapes = (*rows, n), (*rows, k), (k, hidden), (k, hidden), (hidden, n)
-    factors = 1, 1, k**-0.5 / 2, k**-0.5 / 2, hidden**-0.5
-    return [(uneven(s, seed=i) * factors[i]).astype(dtype) for i, s in enumerate(shapes)]
-
-
-def step(recipe, g, x, w_gate, w_up, w_down, activation="silu"):
-    """The result and the four gradients, in NumPy."""
-
-    def layer(x, w, g=None):
-        x, w = wide(x), wide(w)
-        g = np.zeros((*x.shape[:-1], w.shape[1])) if g is None else wide(g)
-        if recipe:
-            return fp8_oracle.step(recipe, x, w, g)
-        return x @ w, g @ w.T, x.reshape(-1, len(w)).T @ g.reshape(-1, w.shape[1])
-
-    _, function, derivative = ACTIVATIONS[activation]
-    gate, up = layer(x, w_gate)[0], layer(x, w_up)[0]
-    y, dh, dw_down = layer(function(gate) * up, w_down, g)
-    _, dx_gate, dw_gate = layer(x, w_gate, dh * up * derivative(gate))
-    _, dx_up, dw_up = layer(x, w_up, dh * function(gate))
-    return [y, dx_gate + dx_up, dw_gate, dw_up, dw_down]
 
 
 def assert_step(got, want, recipe):

@@ -210,6 +210,7 @@ def test_float16_partial_sums_may_pass_the_largest_float16(gemm):
     np.testing.assert_array_equal(gemm(a, b), np.full((16, 16), 16))
 
 
+@pytest.mark.one_plain_case
 @pytest.mark.parametrize("k", [8193, 16385, 24577])
 @pytest.mark.parametrize(("m", "n"), [(128, 256), (16, 4096)])
 def test_a_weight_gradient_over_an_odd_number_of_tokens_is_exact(gemm, m, n, k):

@@ -57,6 +57,7 @@ def test_batches_in_every_layout(gemm, a_batch, b_batch, transposes):
     check(gemm, **arguments, bias=bias_of(24))
 
 
+@pytest.mark.one_plain_case
 @pytest.mark.parametrize("transposes", TRANSPOSES)
 @pytest.mark.parametrize("dtype", [BF16, F32], ids=str)
 def test_misaligned_sizes_that_are_worth_padding(gemm, dtype, transposes):

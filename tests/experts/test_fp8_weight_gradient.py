@@ -10,10 +10,10 @@ from jax.sharding import PartitionSpec as P
 
 import jax_ltgemm as lt
 from jax_ltgemm._ragged import weight_gradient
-from tests.sharding.test_sharding import EXPLICIT, both_kinds, mesh_of, put
 from tests.support import grouped_oracle as oracle
 from tests.support.fp8_oracle import assert_near, rounded, uneven
 from tests.support.lowered import spec
+from tests.support.meshes import EXPLICIT, both_kinds, mesh_of, put
 from tests.support.oracle import BF16, F16, F32, I32, wide
 
 SIZES = np.array([1, 127, 0, 128, 129, 700, 9])

@@ -12,13 +12,13 @@ from jax.test_util import check_grads
 
 import jax_ltgemm as lt
 from jax_ltgemm._backends import spread
-from tests.experts.test_ragged_dot import step
-from tests.fp8.test_recipes import each_recipe
-from tests.sharding.test_sharding import both_kinds, mesh_of, put
 from tests.support import grouped_oracle as oracle
 from tests.support.fp8_oracle import assert_near
+from tests.support.grouped_training import step
 from tests.support.lowered import lower
+from tests.support.meshes import both_kinds, mesh_of, put
 from tests.support.oracle import BF16, E4M3, F16, F32, I32, normal
+from tests.support.training import each_recipe
 
 pytestmark = pytest.mark.one_plain_case
 

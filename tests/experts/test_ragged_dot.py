@@ -12,24 +12,14 @@ from jax_ltgemm._ragged.groups import bounds_of
 from tests.support import grouped_oracle as oracle
 from tests.support.derivatives import assert_close
 from tests.support.grouped_oracle import assert_equal_once_rounded, uneven_sizes
+from tests.support.grouped_training import problem, step
 from tests.support.lowered import lower, spec
-from tests.support.oracle import BF16, C64, F16, F32, I8, I32, bias_of, integers, wide
+from tests.support.oracle import BF16, C64, F16, F32, I8, I32, bias_of, wide
 from tests.support.seeded import Draw, parametrize_seeds, running
 
 
 def pytest_generate_tests(metafunc):
     parametrize_seeds(metafunc, one_in=6)
-
-
-def problem(m, n, k, groups, dtype=BF16):
-    """`lhs`, `rhs` and a cotangent."""
-    shapes = (m, k), (groups, k, n), (m, n)
-    return [integers(shape, dtype, seed) for seed, shape in enumerate(shapes)]
-
-
-def step(function, cotangent, *arrays):
-    out, backward = jax.vjp(function, *arrays)
-    return out, *backward(cotangent.astype(out.dtype))
 
 
 @functools.partial(jax.jit, static_argnames=("transposed", "out_dtype"))

@@ -7,13 +7,24 @@ import numpy as np
 import pytest
 
 import jax_ltgemm as lt
-from tests.experts.test_ragged_dot import GROUPS, step
-from tests.fp8.test_recipes import each_recipe
 from tests.support import grouped_oracle as oracle
 from tests.support.derivatives import assert_close
 from tests.support.fp8_oracle import assert_near, rounded, uneven
+from tests.support.grouped_training import step
 from tests.support.lowered import spec
-from tests.support.oracle import BF16, E4M3, F32, I8, bias_of, dequantize, distinct, integers, wide
+from tests.support.oracle import (
+    BF16,
+    E4M3,
+    F32,
+    I8,
+    I32,
+    bias_of,
+    dequantize,
+    distinct,
+    integers,
+    wide,
+)
+from tests.support.training import each_recipe
 
 SIZES = np.array([70, 0, 131, 9])
 ROWS = 210  # Those in a group. There are 20 more.
@@ -55,10 +66,11 @@ def test_a_recipe_with_a_bias_an_activation_and_forward_mode(way, recipe):
     z = in_fp8(recipe, "activation", x, w) + spread
     dz = oracle.ragged_dot(x, rounded(wide(w), recipe, "weight"), SIZES) + spread
 
-    def layer(x, bias):
+    def layer(w, x, bias):
         return lt.ragged_dot(x, w, SIZES, bias=bias, activation="relu", recipe=recipe)
 
-    y, dy = jax.jit(lambda *args: jax.jvp(layer, args, args))(x, bias)
+    # If `w` were a constant, XLA would take seconds to quantise it while compiling.
+    y, dy = jax.jit(lambda w, *args: jax.jvp(functools.partial(layer, w), args, args))(w, x, bias)
     assert_near([y, dy], [np.maximum(z, 0), dz * (np.asarray(y) > 0)])
 
 
@@ -154,7 +166,7 @@ def test_which_products_run_in_fp8(recipe):
         return lt.ragged_dot(x, w, sizes, recipe=recipe).sum()
 
     x, w = spec((256, 256), BF16), spec((4, 256, 384), BF16)
-    records = lt.explain(jax.value_and_grad(loss, (0, 1)), x, w, GROUPS)
+    records = lt.explain(jax.value_and_grad(loss, (0, 1)), x, w, spec((4,), I32))
     assert all(each.implementation == "kernel" for each in records)
     assert all(bool(each.reason) == (each.dtypes[1] == "bfloat16") for each in records)
     assert sorted(each.dtypes[1] for each in records) == ["bfloat16", *["float8_e4m3fn"] * 2]

@@ -10,8 +10,6 @@ import pytest
 from jax.sharding import PartitionSpec as P
 
 import jax_ltgemm as lt
-from tests.experts.test_ragged_dot import problem, step
-from tests.sharding.test_sharding import EXPLICIT, both_kinds, mesh_of, put
 from tests.support import grouped_oracle as oracle
 from tests.support.derivatives import (
     assert_close,
@@ -20,7 +18,9 @@ from tests.support.derivatives import (
     with_tangent,
 )
 from tests.support.grouped_oracle import assert_equal_once_rounded, uneven_sizes
+from tests.support.grouped_training import problem, step
 from tests.support.lowered import lower, spec
+from tests.support.meshes import EXPLICIT, both_kinds, mesh_of, put
 from tests.support.oracle import BF16, F32, I32, bias_of, normal
 
 pytestmark = pytest.mark.one_plain_case

@@ -10,7 +10,7 @@ import pytest
 
 import jax_ltgemm as lt
 from tests.support import fp8_oracle
-from tests.support.fp8_oracle import RECIPES, assert_near, uneven
+from tests.support.fp8_oracle import assert_near, uneven
 from tests.support.lowered import lower, spec
 from tests.support.oracle import (
     BF16,
@@ -27,28 +27,9 @@ from tests.support.oracle import (
     silu_derivative,
     wide,
 )
+from tests.support.training import both_passes, each_recipe, problem, run
 
 pytestmark = pytest.mark.one_plain_case
-
-each_recipe = pytest.mark.parametrize("recipe", RECIPES)
-
-
-def both_passes(layer):
-    def function(g, *args):
-        out, backward = jax.vjp(layer, *args)
-        return out, *backward(g)
-
-    return function
-
-
-def run(layer, g, *args):
-    return jax.jit(both_passes(layer))(g, *args)
-
-
-def problem(rows, k, n, dtype=F32):
-    """A cotangent, an input and a weight."""
-    shapes = (*rows, n), (*rows, k), (k, n)
-    return [uneven(shape, dtype, seed) for seed, shape in enumerate(shapes)]
 
 
 @each_recipe

@@ -9,28 +9,25 @@ import pytest
 from jax.sharding import PartitionSpec as P
 
 import jax_ltgemm as lt
-from tests.api import test_gated_mlp
-from tests.fp8.test_recipes import both_passes, each_recipe, problem
 from tests.fp8.test_serving import stored
-from tests.sharding.test_sharding import (
+from tests.support import fp8_oracle, gated_oracle
+from tests.support.fp8_oracle import assert_near, assert_same_codes, uneven
+from tests.support.lowered import lower
+from tests.support.meshes import (
     AUTO,
     EXPLICIT,
     STRATEGIES,
     both_kinds,
     collectives,
     flops,
-    launch,
     mesh_of,
     put,
 )
-from tests.support import fp8_oracle
-from tests.support.fp8_oracle import assert_near, assert_same_codes, uneven
-from tests.support.lowered import lower
 from tests.support.oracle import BF16, E4M3, bias_of, dequantize
+from tests.support.training import both_passes, each_recipe, problem
 
 pytestmark = pytest.mark.cpu
 
-__all__ = ["launch"]  # The fixture.
 
 insist = functools.partial(lt.linear, implementation="cublaslt")
 
@@ -143,19 +140,19 @@ GATED_SPECS = P("x"), P("x"), P(None, "y"), P(None, "y"), P("y")
 @both_kinds
 @pytest.mark.parametrize("recipe", [None, "fp8_tensor", "fp8_row", "fp8_block"])
 def test_a_gated_mlp_split_by_rows_and_by_its_hidden_width(kind, recipe):
-    mesh, arrays = mesh_of(kind), test_gated_mlp.problem((4, 128), hidden=256)
+    mesh, arrays = mesh_of(kind), gated_oracle.problem((4, 128), hidden=256)
     typed = {"out_sharding": P("x")} if kind == EXPLICIT else {}
     layer = functools.partial(lt.gated_mlp, recipe=recipe, implementation="cublaslt", **typed)
     with jax.set_mesh(mesh):
         placed = put(mesh, arrays, GATED_SPECS)
         compiled = jax.jit(both_passes(layer)).lower(*placed).compile()
         got = compiled(*placed)
-    assert_near(got, test_gated_mlp.step(recipe, *arrays))
+    assert_near(got, gated_oracle.step(recipe, *arrays))
     assert collectives(compiled).keys() == {"all-reduce"}
 
 
 def test_the_two_sums_of_a_gated_mlps_input_gradient_are_added_without_widening():
-    mesh, arrays = mesh_of(EXPLICIT), test_gated_mlp.problem((4, 128), hidden=256, dtype=BF16)
+    mesh, arrays = mesh_of(EXPLICIT), gated_oracle.problem((4, 128), hidden=256, dtype=BF16)
     layer = functools.partial(lt.gated_mlp, recipe="fp8_block", out_sharding=P("x"))
     with jax.set_mesh(mesh):
         text = lower(both_passes(layer), *put(mesh, arrays, GATED_SPECS)).text
@@ -163,8 +160,8 @@ def test_the_two_sums_of_a_gated_mlps_input_gradient_are_added_without_widening(
 
 
 def test_a_gated_mlp_under_shard_map():
-    g, x, *weights = test_gated_mlp.problem((4, 24))
-    steps = (test_gated_mlp.step("fp8_row", g[i], x[i], *weights) for i in range(4))
+    g, x, *weights = gated_oracle.problem((4, 24))
+    steps = (gated_oracle.step("fp8_row", g[i], x[i], *weights) for i in range(4))
     y, dx, *dws = map(np.stack, zip(*steps, strict=True))
     layer = functools.partial(lt.gated_mlp, recipe="fp8_row", implementation="cublaslt")
     layer = jax.shard_map(
