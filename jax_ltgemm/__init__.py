@@ -10,6 +10,7 @@ from jax_ltgemm._api.ragged_dot import ragged_dot
 from jax_ltgemm._backends import devices
 from jax_ltgemm._backends.ffi import FFI_TARGETS
 from jax_ltgemm._convert.convert import convert
+from jax_ltgemm._convert.device_put import device_put
 from jax_ltgemm._convert.quantize_weights import quantize_weights
 from jax_ltgemm._core.tuning import Tuning
 from jax_ltgemm._fp8.recipe import Recipe
@@ -29,6 +30,7 @@ __all__ = [
     "Recipe",
     "Tuning",
     "convert",
+    "device_put",
     "dot_general",
     "einsum",
     "explain",

@@ -58,7 +58,7 @@ def dot_general(
     `gemm`. `recipe` is as for `linear`, with `lhs` as the activations and `rhs` as the weights.
     `jnp.einsum` may swap those two, so call `einsum` and do not use that function's hook.
 
-    `rhs` may be a `Quantized` or a `Packed`. It then gets no gradient, and by default the result
+    `rhs` may be frozen, as for `linear`. It then gets no gradient, and by default the result
     has the type of `lhs`. Under a recipe, one of its last two axes must be contracted, and the
     other must be neither contracted nor a batch axis.
     """

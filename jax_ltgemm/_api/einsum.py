@@ -33,7 +33,7 @@ def einsum(
 
     Args:
         operands: Under a recipe there are two: the activations, and then the weight. A weight may
-            be a `Quantized` or a `Packed`, as for `dot_general`, and then too there are two.
+            be frozen, as for `dot_general`, and then too there are two.
         recipe: As for `linear`.
         implementation: As for `gemm`. It applies to each product.
     """

@@ -36,8 +36,8 @@ def linear(
     """`activation(x @ w + bias)`, for `x[..., K]`, `w[K, N]` and `bias[N]`.
 
     Args:
-        w: If it is `Quantized` or `Packed`, it gets no gradient, and by default the result has the
-            type of `x`.
+        w: If it is frozen (a `Quantized`, a `Packed` or a leaf from `quantize_weights`), it gets no
+            gradient, and by default the result has the type of `x`.
         recipe: `"fp8_tensor"`, `"fp8_row"`, `"fp8_block"` or a `Recipe`, to run the product and its
             gradients in FP8. It does not change the result's type, and `precision` can then only
             turn fast accumulation off. Only first derivatives exist. A `Quantized` weight must have

@@ -20,9 +20,9 @@ from jax_ltgemm._core.dtypes import COMPLEX, as_weakly_typed, at_least_f32
 from jax_ltgemm._core.problem import Implementation, Operands, Problem
 from jax_ltgemm._fp8.recipe import RecipeLike, check_weight
 from jax_ltgemm._quantize.array_like import compute_sharded
-from jax_ltgemm._quantize.frozen import Frozen, Weight, as_weight, reorder, with_weight
-from jax_ltgemm._quantize.packed import Packed
-from jax_ltgemm._quantize.quantized import Quantized, as_scaled, check_quantized
+from jax_ltgemm._quantize.frozen import Frozen, Weight, as_weight, with_weight
+from jax_ltgemm._quantize.packed import Packed, reorder
+from jax_ltgemm._quantize.quantized import Quantized, as_scaled
 from jax_ltgemm._ragged import groups, reference
 from jax_ltgemm._sharding import meshes
 
@@ -49,8 +49,7 @@ def ragged_dot(
 
     Args:
         lhs: `[M, K]`. It may be `Quantized` if `rhs` is, and the result then defaults to bfloat16.
-        rhs: `[E, K, N]`, or `[E, N, K]` with `transpose_rhs`. It may be a stacked `Quantized` or
-            `Packed`.
+        rhs: `[E, K, N]`, or `[E, N, K]` with `transpose_rhs`. It may be a frozen stack.
         group_sizes: Integers, which may be traced. The groups follow each other from row 0. A
             negative size counts as 0, and the groups end at row M.
         group_offset: An integer, which may be traced. `group_sizes` then covers all groups, and
@@ -65,7 +64,7 @@ def ragged_dot(
     """
     options = check_options(activation, recipe, None, precision, out_sharding, implementation)
     check_flags(transpose_rhs=transpose_rhs)
-    lhs = check_quantized("lhs", lhs) if isinstance(lhs, Quantized) else as_array("lhs", lhs)
+    lhs = lhs._checked("lhs") if isinstance(lhs, Quantized) else as_array("lhs", lhs)
     rhs = as_weight("rhs", rhs) if isinstance(rhs, Frozen) else as_array("rhs", rhs)
     if isinstance(rhs, Frozen) and transpose_rhs and rhs.ndim == 3:
         rhs, transpose_rhs = rhs.mT, False

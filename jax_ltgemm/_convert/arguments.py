@@ -9,14 +9,12 @@ import jax
 import numpy as np
 from jax.tree_util import keystr
 
-from jax_ltgemm._convert import cut
-from jax_ltgemm._convert.layout import Layout
-from jax_ltgemm._convert.stored import StoredWeight, layout_of
+from jax_ltgemm._convert.stored import StoredWeight, view_of
 from jax_ltgemm._convert.view import View
 from jax_ltgemm._core.dtypes import BF16
-from jax_ltgemm._quantize.frozen import Frozen, as_weight
+from jax_ltgemm._quantize.frozen import Frozen
 
-AnyFrozen = Frozen | StoredWeight
+AnyFrozen = Frozen
 _TRACED = jax.Array, jax.Ref, jax.ShapeDtypeStruct, np.ndarray, np.generic, AnyFrozen
 
 
@@ -163,12 +161,7 @@ def _state_of(nodes: list[Any]) -> dict[Any, tuple[Any, list[Any]]]:
 
 
 def _as_view(name: str, value: AnyFrozen) -> View | jax.Array:
-    weight: Any = as_weight(name, value.frozen if isinstance(value, StoredWeight) else value)
-    if isinstance(value, StoredWeight):
-        return View(cut.with_full_scale(weight), layout_of(name, value))
-    if weight.ndim < 2 or 0 in weight.shape:
-        return weight.dequantize(BF16)
-    return View(cut.with_full_scale(weight), Layout.whole(weight.shape))
+    return value.dequantize(BF16) if value.ndim < 2 or 0 in value.shape else view_of(name, value)
 
 
 def _stand_in(value: Any, dtype: np.dtype) -> Any:

@@ -14,7 +14,6 @@ from jax_ltgemm._convert.equations import FLOATS, Equation
 from jax_ltgemm._convert.layout import NoLayout, clamp, follow
 from jax_ltgemm._convert.view import View
 from jax_ltgemm._core.dtypes import as_weakly_typed
-from jax_ltgemm._quantize.packed import Packed
 from jax_ltgemm._sharding import meshes
 
 
@@ -59,8 +58,7 @@ def as_array(value: Any, aval: Any, use: str) -> Any:
     if not isinstance(value, View):
         return value
     weight = value.weight
-    codes = weight.code_type if isinstance(weight, Packed) else str(weight.data.dtype)
-    dtypes = codes, str(weight.scale.dtype), str(aval.dtype)
+    dtypes = weight.code_type, str(weight.scale.dtype), str(aval.dtype)
     reason = f"dequantises a frozen weight of shape {aval.shape} for {use}"
     record = Record(0, weight.shape[-1], weight.shape[-2], 1, dtypes, "xla", reason=reason)
     array = compute_as(aval, lambda view: view.widen(aval.dtype).reshape(aval.shape), value)

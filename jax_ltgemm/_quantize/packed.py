@@ -1,46 +1,31 @@
 """`Packed`: a weight in 4 or 8 bits, with a scale and a zero point for each group along K."""
 
 import functools
-import json
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.sharding import PartitionSpec
-from jax.tree_util import GetAttrKey
 from jax.typing import ArrayLike, DTypeLike
 
 from jax_ltgemm._core import reference
-from jax_ltgemm._core.axes import UNIT, Labelled, Size, batch_labels, ceil_div
-from jax_ltgemm._core.checks import as_array, list_types
+from jax_ltgemm._core.axes import UNIT, Labelled, Size, batch_labels, ceil_div, label_sizes
+from jax_ltgemm._core.checks import as_array, check_quantizable, list_types
 from jax_ltgemm._core.dtypes import CODE_TYPES, I8, U32
 from jax_ltgemm._core.packing import Packing
 from jax_ltgemm._core.problem import Operands
 from jax_ltgemm._core.shapes import Shape
 from jax_ltgemm._quantize import array_like
+from jax_ltgemm._quantize.tiled import Tiled, unbox
 
 GROUP_SIZES = (16, 32, 64, 128, 256, -1)
 # Of the stored fields and of `Packing`. Orbax stores only the leaves, so a later version must also
 # rename `words`.
 VERSION = 1
-_LEAVES = ("words", "scale", "zero_point", "factor", "order")
 
 
-# It is a named tuple because `flax.serialization` handles those without our importing Flax.
-class Packed(NamedTuple):
-    """A weight `[..., K, N]` in 4 or 8 bits, which stands for `(codes - zero_point) * scale`.
-
-    Make one with `pack`, `Packed.from_codes` or `checkpoints.load`. It is a pytree whose leaves
-    are private, and the same on every platform. They all have the axes `[..., K, N]`, with the
-    inputs before the outputs, even after `.T` and in a loaded weight of shape `[out, in]`. So one
-    `PartitionSpec` shards them all, except along a leaf's axis of length 1, which must stay whole.
-    K can be sharded only in whole groups, and not at all if its rows are reordered (`desc_act`).
-
-    It has no arithmetic. `w[i]` picks along the first axis of a stack. That it is also a tuple is
-    not part of its interface.
-    """
-
+class _Fields(NamedTuple):
     words: Any  # uint32 [..., ceil(K / codes in a word), N]
     scale: Any  # [..., groups, N]
     zero_point: Any  # Like the scale, or None.
@@ -51,6 +36,23 @@ class Packed(NamedTuple):
     padding: int  # K is not stored, as it is shorter within `shard_map`.
     transposed: bool = False
     version: int = VERSION
+
+
+class Packed(Tiled, _Fields):
+    """A weight `[..., K, N]` in 4 or 8 bits, which stands for `(codes - zero_point) * scale`.
+
+    Make one with `pack`, `Packed.from_codes` or `checkpoints.load`, and shard it with `device_put`.
+    It is a pytree whose leaves are private, and the same on every platform. They all have the axes
+    `[..., K, N]`, with the inputs before the outputs, even after `.T` and in a loaded weight of
+    shape `[out, in]`. K can be sharded only in whole groups, and not at all if its rows are
+    reordered (`desc_act`).
+
+    It has no arithmetic. `len`, iteration, indices and slices run along the first axis of a stack.
+    That it is also a tuple is not part of its interface.
+    """
+
+    __module__ = "jax_ltgemm"  # Pickles then name the public path.
+    _children = 5
 
     @staticmethod
     def from_codes(
@@ -81,64 +83,92 @@ class Packed(NamedTuple):
         words = _pack_words(packing, codes)
         return Packed(words, scale, zero, None, None, codes.dtype.name, group_size, packing.padding)
 
-    @property
-    def shape(self) -> Shape:
-        """The shape of the array that it stands for."""
-        *stack, words, n = self.words.shape
-        k = _packing(self).length(words)
-        return (*stack, n, k) if self.transposed else (*stack, k, n)
-
-    @property
-    def ndim(self) -> int:
-        return len(self.shape)
-
-    @property
-    def T(self) -> "Packed":
-        """The transpose of a matrix. It moves no data."""
-        return array_like.transpose_matrix(self)
-
-    @property
-    def mT(self) -> "Packed":
-        """Swaps the last two axes. It moves no data."""
-        return array_like.transpose_stack(self)
-
-    def __getitem__(self, index: Any) -> "Packed":
-        index = array_like.check_index(self, index)
-        return jax.tree.map(lambda leaf: jnp.asarray(leaf)[index], self)
-
     def __repr__(self) -> str:
-        has_shape = hasattr(self.words, "shape")  # A tree of shardings, say, has none.
-        what = f"shape={self.shape}" if has_shape else repr(jax.tree.leaves(self))
+        # A tree of shardings, say, has no shape.
+        what = f"shape={self.shape}" if self._lengths() else repr(jax.tree.leaves(self))
         return f"Packed({what}, {self.code_type}, group_size={self.group_size})"
 
     def dequantize(self, dtype: DTypeLike = jnp.float32) -> jax.Array:
         """Computes the array that it stands for."""
-        return _dequantize(check_packed("this Packed", self), np.dtype(dtype))
+        return _dequantize(self._checked("this Packed"), np.dtype(dtype))
+
+    def _checked(self, name: str) -> "Packed":
+        if self.version != VERSION:
+            raise ValueError(
+                f"{name} has format version {self.version}, but this release reads only {VERSION}. "
+                "Upgrade jax_ltgemm."
+            )
+        self._check_not_cut(name)
+        weight = self._map(lambda leaf: as_array(f"A leaf of {name}", leaf))
+        if weight.words.dtype != U32 or weight.words.ndim < 2:
+            raise TypeError(
+                f"The leaves of {name} have been converted or reshaped. Leave a Packed out of such "
+                "a jax.tree.map with is_leaf."
+            )
+        shape = weight._stored_shape()
+        _check_scales(f"In {name}, ", shape, weight.scale, weight.zero_point, weight.group_size)
+        if weight.order is not None and weight.order.shape[-2] != shape[-2]:
+            raise ValueError(
+                f"{name} has {shape[-2]} rows, but an order of {weight.order.shape[-2]}. A weight "
+                "with reordered rows (desc_act) must stay whole along K. Shard another axis."
+            )
+        return jax.lax.stop_gradient(weight)
+
+    def _stored_shape(self) -> Shape:
+        *stack, words, n = unbox(self.words).shape
+        return *stack, words * per_word(self.code_type) - self.padding, n
+
+    def _tiles(self, axis: int) -> "Packed":
+        stored, group = self._stored_axis(axis) - self.ndim, max(self.group_size, 0)
+        along_k = {"words": per_word(self.code_type), "scale": group, "zero_point": group}
+        special = {-2: {**along_k, "factor": 0}, -1: {"factor": 0, "order": 0}}.get(stored, {})
+        leaves = (x for x in self._fields[: self._children] if getattr(self, x) is not None)
+        return self._replace(**{name: special.get(name, 1) for name in leaves})
+
+    def _units(self) -> tuple[int, ...]:
+        is_divisible = self.order is None and not self.padding
+        return max(self.group_size, per_word(self.code_type)) if is_divisible else 0, 1
+
+    def _operands(self, axes: str) -> Operands:
+        """It ignores `order`."""
+        stack = axes[:-2]
+        k, n = (axes[-1], axes[-2]) if self.transposed else (axes[-2], axes[-1])
+        packing = Packing(np.dtype(getattr(jnp, self.code_type)), k, self.padding)
+        operands = {"b": Labelled(self.words, stack + k + n, packing=packing)}
+        for name, leaf in (("b_scale", self.scale), ("b_zero", self.zero_point)):
+            if leaf is not None and self.group_size == -1:
+                operands[name] = Labelled(leaf, stack + UNIT + n)
+            elif leaf is not None:
+                operands[name] = Labelled(leaf, stack + k.upper() + n, self.group_size)
+        if self.factor is not None:
+            operands["b_factor"] = Labelled(self.factor, stack + 2 * UNIT)
+        return operands
+
+    def _times(self, a: Labelled, axes: str) -> Operands:
+        check_quantizable("The input", a.array, "to meet a Packed weight")
+        if self.order is not None:
+            k = axes[-1 if self.transposed else -2]
+            if not set(axes[:-2] + k) <= set(a.axes):
+                return {"a": a, "b": Labelled(self.dequantize(a.dtype), axes)}
+            # The weight's rows are stored in another order, so `a` takes that order too.
+            order = Labelled(self.order, axes[:-2] + k + UNIT)
+            indices = order.arrange(a.axes, label_sizes([(a.axes, a.shape)]))
+            a = a.with_array(reorder(a.array, indices, a.axes.index(k)))
+        return super()._times(a, axes)
 
 
-def _flatten(weight: Packed) -> tuple[Any, Any]:
-    fields = tuple(weight)
-    return fields[: len(_LEAVES)], fields[len(_LEAVES) :]
+array_like.register(Packed)
 
 
-def _unflatten(static: Any, leaves: Any) -> Packed:
-    return Packed(*leaves, *static)
+@functools.cache
+def per_word(code_type: str) -> int:
+    return Packing(np.dtype(getattr(jnp, code_type))).per_word
 
 
-array_like.refuse_arithmetic(Packed)
-Packed.__module__ = "jax_ltgemm"  # Pickles then name the public path.
-jax.tree_util.register_pytree_with_keys(
-    Packed,
-    lambda w: ([(GetAttrKey(x), getattr(w, x)) for x in _LEAVES], _flatten(w)[1]),
-    _unflatten,
-    _flatten,  # Every call of a jitted model runs this for every weight.
-)
-jax.export.register_pytree_node_serialization(
-    Packed,
-    serialized_name="jax_ltgemm.Packed",
-    serialize_auxdata=lambda static: json.dumps(static).encode(),
-    deserialize_auxdata=lambda stored: tuple(json.loads(stored)),
-)
+def reorder(x: jax.Array, permutations: jax.Array, axis: int) -> jax.Array:
+    """An index outside the axis gives NaN."""
+    take = functools.partial(jnp.take_along_axis, axis=axis, mode="fill")
+    return array_like.compute_sharded(jax.typeof(x).sharding.spec, take, x, permutations)
 
 
 def check_group_size(group_size: Any) -> int:
@@ -149,43 +179,6 @@ def check_group_size(group_size: Any) -> int:
 
 def count_groups(k: Size, group_size: int) -> Size:
     return 1 if group_size == -1 else ceil_div(k, group_size)
-
-
-def check_packed(name: str, weight: Packed) -> Packed:
-    """Checks a Packed's leaves, and returns it with JAX arrays and no gradient."""
-    if weight.version != VERSION:
-        raise ValueError(
-            f"{name} has format version {weight.version}, but this release reads only {VERSION}. "
-            "Upgrade jax_ltgemm."
-        )
-    weight = jax.tree.map(lambda leaf: as_array(f"A leaf of {name}", leaf), weight)
-    if weight.words.dtype != U32 or weight.words.ndim < 2:
-        raise TypeError(
-            f"The leaves of {name} have been converted or reshaped. Leave a Packed out of such a "
-            "jax.tree.map with is_leaf."
-        )
-    shape = weight._replace(transposed=False).shape
-    _check_scales(f"In {name}, ", shape, weight.scale, weight.zero_point, weight.group_size)
-    return jax.lax.stop_gradient(weight)
-
-
-def as_operands(weight: Packed, axes: str) -> Operands:
-    """Labels a checked weight, given the labels of the array it stands for. It ignores `order`."""
-    stack = axes[:-2]
-    k, n = (axes[-1], axes[-2]) if weight.transposed else (axes[-2], axes[-1])
-    operands = {"b": Labelled(weight.words, stack + k + n, packing=_packing(weight, k))}
-    for name, leaf in (("b_scale", weight.scale), ("b_zero", weight.zero_point)):
-        if leaf is not None and weight.group_size == -1:
-            operands[name] = Labelled(leaf, stack + UNIT + n)
-        elif leaf is not None:
-            operands[name] = Labelled(leaf, stack + k.upper() + n, weight.group_size)
-    if weight.factor is not None:
-        operands["b_factor"] = Labelled(weight.factor, stack + 2 * UNIT)
-    return operands
-
-
-def _packing(weight: Packed, label: str = "k") -> Packing:
-    return Packing(np.dtype(getattr(jnp, weight.code_type)), label, weight.padding)
 
 
 def _check_scales(
@@ -210,11 +203,14 @@ _pack_words = jax.jit(Packing.pack, static_argnums=0, inline=True)
 @functools.partial(jax.jit, static_argnums=1, inline=True)
 def _dequantize(weight: Packed, dtype: np.dtype) -> jax.Array:
     def widen(stored: Packed) -> jax.Array:
-        operands = as_operands(stored, batch_labels(stored.ndim - 2) + "kn")
+        operands = stored._operands(batch_labels(stored.ndim - 2) + "kn")
         values = reference.widen_weight(operands, dtype)["b"].array
         if stored.order is None:
             return values
-        return jnp.take_along_axis(values, jnp.argsort(stored.order, -2), -2)
+        # An order that leaves the axis belongs to a part of a larger weight.
+        values = jnp.take_along_axis(values, jnp.argsort(stored.order, -2), -2)
+        is_whole = (stored.order < values.shape[-2]).all(-2, keepdims=True)
+        return jnp.where(is_whole, values, jnp.nan)
 
     # Without its padding, K may not be a multiple of the number of shards.
     *stack, k, n = jax.typeof(weight.words).sharding.spec

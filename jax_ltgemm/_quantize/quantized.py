@@ -6,26 +6,33 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.tree_util import GetAttrKey
 from jax.typing import ArrayLike, DTypeLike
 
-from jax_ltgemm._core.axes import Labelled, batch_labels
+from jax_ltgemm._core.axes import BLOCK, Labelled, batch_labels
 from jax_ltgemm._core.checks import as_array, check_flags, check_quantizable
 from jax_ltgemm._core.dtypes import EIGHT_BIT
+from jax_ltgemm._core.problem import Operands
 from jax_ltgemm._core.shapes import Shape, broadcast_labels, scale_axes
 from jax_ltgemm._quantize import array_like
 from jax_ltgemm._quantize.primitive import quantize_p
 from jax_ltgemm._quantize.reference import TILES, Block, Copy
+from jax_ltgemm._quantize.restored import check_restored
 from jax_ltgemm._quantize.scaled import Scaled
+from jax_ltgemm._quantize.tiled import Tiled, unbox
 from jax_ltgemm._sharding import meshes
 
 
-# It is a named tuple because `flax.serialization` handles those without our importing Flax.
-class Quantized(NamedTuple):
+class _Fields(NamedTuple):
+    data: Any
+    scale: Any
+    transposed: bool = False
+
+
+class Quantized(Tiled, _Fields):
     """An array in 8 bits, which stands for `data * scale`. A pytree with those two leaves.
 
-    It has no arithmetic. `w[i]` picks along the first axis of a stack, where `i` is an integer or
-    an array of them. A slice gives fields, as a tuple's does.
+    It has no arithmetic. `len`, iteration, indices and slices run along the first axis of a stack.
+    That it is also a tuple is not part of its interface.
 
     Attributes:
         data: float8_e4m3fn, float8_e5m2 or int8.
@@ -33,61 +40,84 @@ class Quantized(NamedTuple):
         transposed: Both are stored with their last two axes swapped. It is static.
     """
 
-    data: Any
-    scale: Any
-    transposed: bool = False
+    __module__ = "jax_ltgemm"  # Pickles then name the public path.
+    _children = 2
 
     @property
-    def shape(self) -> Shape:
-        """The shape of the array that it stands for, even if it is stored transposed."""
-        shape = tuple(self.data.shape)
-        return (*shape[:-2], *shape[:-3:-1]) if self.transposed else shape
-
-    @property
-    def ndim(self) -> int:
-        return len(self.shape)
-
-    @property
-    def T(self) -> "Quantized":
-        """The transpose of a matrix. It moves no data."""
-        return array_like.transpose_matrix(self)
-
-    @property
-    def mT(self) -> "Quantized":
-        """Swaps the last two axes. It moves no data."""
-        return array_like.transpose_stack(self)
-
-    def __getitem__(self, index: Any) -> Any:
-        if isinstance(index, slice):
-            return tuple(self)[index]  # Programs rely on `data, scale = w[:2]`.
-        index = array_like.check_index(self, index)
-        scale = _with_rank_of_data(self.scale, self.data)
-        if scale.ndim == self.ndim:
-            scale = jnp.broadcast_to(scale, self.shape[:1] + scale.shape[1:])[index]
-        return Quantized(jnp.asarray(self.data)[index], scale, self.transposed)
+    def code_type(self) -> str:  # type: ignore[override]
+        """The name of the data's type."""
+        return unbox(self.data).dtype.name
 
     def dequantize(self, dtype: DTypeLike = jnp.float32) -> jax.Array:
         """Computes the array that it stands for."""
-        frozen = check_quantized("this Quantized", self)
-        rank = frozen.data.ndim
-        axes = batch_labels(max(rank - 2, 0)) + "mn"[:rank]
-        values = as_scaled(frozen, axes).dequantize(np.dtype(dtype)).array
-        return values.mT if frozen.transposed else values
+        weight = self._checked("this Quantized")
+        axes = batch_labels(max(weight.ndim - 2, 0)) + "mn"[: weight.ndim]
+        values = as_scaled(weight, axes).dequantize(np.dtype(dtype)).array
+        return values.mT if weight.transposed else values
+
+    def _checked(self, name: str) -> "Quantized":
+        self._check_not_cut(name)
+        data = as_array(f"{name}'s data", unbox(self.data))
+        scale = as_array(f"{name}'s scale", unbox(self.scale))
+        check_flags(transposed=self.transposed)
+        if data.dtype not in EIGHT_BIT or not jnp.issubdtype(scale.dtype, jnp.floating):
+            raise TypeError(
+                f"{name} has data of type {data.dtype} and a scale of type {scale.dtype}, but "
+                f"needs one of {[each.name for each in EIGHT_BIT]} and a floating type. Use view "
+                "or astype."
+            )
+        # Stacking weights that each have a scale of shape () gives a scale with only leading axes.
+        if scale.size != 1 and scale.shape == data.shape[:-2]:
+            scale = scale[..., None, None]
+        batches = zip(scale.shape[:-2], data.shape[:-2], strict=False)
+        try:
+            scale_axes("", scale.shape, data.shape, "mn")
+            fits = all(size in (1, full) for size, full in batches)
+        except ValueError:
+            fits = False
+        if not fits or (self.transposed and data.ndim < 2):
+            raise ValueError(
+                f"{name} has data of shape {data.shape} and a scale of shape {scale.shape}. The "
+                "scale needs one element or the data's rank and orientation, with each of the last "
+                "two axes of length 1, the data's, or one for each block of 128."
+            )
+        return jax.lax.stop_gradient(Quantized(data, scale, self.transposed))
+
+    def _stored_shape(self) -> Shape:
+        return tuple(unbox(self.data).shape)
+
+    def _tiles(self, axis: int) -> "Quantized":
+        return Quantized(1, self._scale_tile(self._stored_axis(axis)), self.transposed)
+
+    def _units(self) -> tuple[int, ...]:
+        return tuple(self._scale_tile(axis) or 1 for axis in range(self.ndim)[-2:])
+
+    def _scale_tile(self, stored_axis: int) -> int:
+        length, shape = self._stored_shape()[stored_axis], np.shape(unbox(self.scale))
+        count = shape[stored_axis] if stored_axis < len(shape) else 1
+        return 0 if count == 1 else 1 if count == length else BLOCK
+
+    def _operands(self, axes: str) -> Operands:
+        return as_scaled(self, axes).as_operands("b")
+
+    def _full_rank(self) -> "Quantized":
+        scale = self.scale.reshape((1,) * self.ndim) if self.scale.size == 1 else self.scale
+        return self._replace(scale=jnp.broadcast_to(scale, self.shape[:-2] + scale.shape[-2:]))
+
+    def _stored_static(self) -> Any:
+        return self.transposed
+
+    @classmethod
+    def _from_parts(cls, static: Any, children: Any) -> "Quantized":
+        data, scale = children
+        check_restored(data)
+        return cls(data, scale, static)
 
 
-array_like.refuse_arithmetic(Quantized)
-Quantized.__module__ = "jax_ltgemm"  # Pickles then name the public path.
-jax.tree_util.register_pytree_with_keys(
+array_like.register(
     Quantized,
-    lambda q: ([(GetAttrKey("data"), q.data), (GetAttrKey("scale"), q.scale)], q.transposed),
-    lambda transposed, leaves: Quantized(*leaves, transposed=transposed),  # type: ignore[misc]
-    lambda q: ((q.data, q.scale), q.transposed),
-)
-jax.export.register_pytree_node_serialization(
-    Quantized,
-    serialized_name="jax_ltgemm.Quantized",
-    serialize_auxdata=lambda transposed: bytes([transposed]),
-    deserialize_auxdata=lambda stored: bool(stored[0]),
+    lambda static: bytes([getattr(static, "static", static)]),
+    lambda stored: bool(stored[0]),
 )
 
 
@@ -123,41 +153,10 @@ def quantize(
     return quantize_tiles(x, Copy(np.dtype(dtype), (int(block[0]), int(block[1]))))
 
 
-def check_quantized(name: str, weight: Quantized) -> Quantized:
-    """Checks a Quantized's types and shapes, and returns it with JAX arrays and no gradient."""
-    data, scale = as_array(f"{name}'s data", weight.data), as_array(f"{name}'s scale", weight.scale)
-    check_flags(transposed=weight.transposed)
-    if data.dtype not in EIGHT_BIT or not jnp.issubdtype(scale.dtype, jnp.floating):
-        raise TypeError(
-            f"{name} has data of type {data.dtype} and a scale of type {scale.dtype}, but needs "
-            f"one of {[each.name for each in EIGHT_BIT]} and a floating type. Use view or astype."
-        )
-    scale = _with_rank_of_data(scale, data)
-    batches = zip(scale.shape[:-2], data.shape[:-2], strict=False)
-    try:
-        scale_axes("", scale.shape, data.shape, "mn")
-        fits = all(size in (1, full) for size, full in batches)
-    except ValueError:
-        fits = False
-    if not fits or (weight.transposed and data.ndim < 2):
-        raise ValueError(
-            f"{name} has data of shape {data.shape} and a scale of shape {scale.shape}. The scale "
-            "needs one element or the data's rank and orientation, with each of the last two axes "
-            "of length 1, the data's, or one for each block of 128."
-        )
-    return jax.lax.stop_gradient(Quantized(data, scale, weight.transposed))
-
-
-def _with_rank_of_data(scale: Any, data: Any) -> Any:
-    """Stacking weights that each have a scale of shape () gives a scale with only leading axes."""
-    is_stacked = scale.size != 1 and scale.shape == data.shape[:-2]
-    return scale[..., None, None] if is_stacked else scale
-
-
 def as_scaled(weight: Quantized, axes: str) -> Scaled:
     """Labels a checked weight's data and scale, given the labels of the array it stands for."""
-    data, scale, transposed = weight
-    axes = axes[:-2] + axes[:-3:-1] if transposed else axes
+    data, scale = weight.data, weight.scale
+    axes = axes[:-2] + axes[:-3:-1] if weight.transposed else axes
     labels = scale_axes("data", scale.shape, data.shape, axes[-2:])
     if scale.size != 1:
         sizes = dict(zip(axes, data.shape, strict=True))
@@ -174,9 +173,9 @@ def quantize_tiles(x: jax.Array, copy: Copy) -> Quantized:
 def _quantize_whole(x: jax.Array, dtype: np.dtype) -> Quantized:
     axes = batch_labels(x.ndim)
     matrix = meshes.flatten(Labelled(x, axes), {"m": axes[:-1], "n": axes[-1:]})
-    data, scale, _ = quantize_tiles(matrix.array, Copy(dtype, (-1, -1)))
+    flat = quantize_tiles(matrix.array, Copy(dtype, (-1, -1)))
     shape, partition = (
         dict(zip(axes, x.shape, strict=True)),
         meshes.partition_of(axes, jax.typeof(x)),
     )
-    return Quantized(meshes.reshape(data, shape, partition), scale.reshape(()))
+    return Quantized(meshes.reshape(flat.data, shape, partition), flat.scale.reshape(()))

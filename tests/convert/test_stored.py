@@ -9,10 +9,13 @@ import jax.numpy as jnp
 import numpy as np
 import orbax.checkpoint as ocp
 import pytest
+from flax import nnx
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jax_ltgemm as lt
+from jax_ltgemm import linen as lt_linen
+from jax_ltgemm import nnx as lt_nnx
 from tests.fixtures.stored_weights_v1 import make as version_1
 from tests.support.converted import assert_same, integers, normal, spec
 
@@ -95,3 +98,26 @@ def test_a_stored_weight_that_is_misused_says_why(stored):
         converted(jax.tree.map(lambda leaf: leaf[:, :4], stored), X)
     with pytest.raises(ValueError, match="format version 2"):
         converted({"w": stored["w"]._replace(version=2)}, X)
+
+
+def in_linen(format):
+    return lt_linen.quantize_weights({"kernel": normal(16, 4)}, format)
+
+
+def in_nnx(format):
+    return nnx.state(lt_nnx.quantize_weights(nnx.Linear(16, 4, rngs=nnx.Rngs(0)), format))
+
+
+def traced(format):
+    return quantize({"w": normal(3, 2, 16, 4)}, X, format=format, where=lambda _: True)
+
+
+@pytest.mark.parametrize("make", [traced, in_linen, in_nnx])
+def test_orbax_refuses_to_restore_fp8_as_int8(make, checkpointer, tmp_path):
+    target = make("int8")
+    checkpointer.save(tmp_path / "fp8", make("fp8_row"))
+    for each in (target, jax.eval_shape(lambda: target)):
+        with pytest.raises(ValueError, match="holds a weight in FP8"):
+            checkpointer.restore(tmp_path / "fp8", each)
+    checkpointer.save(tmp_path / "int8", target)
+    assert_same(checkpointer.restore(tmp_path / "int8", target), target)

@@ -16,7 +16,7 @@ from jax_ltgemm._quantize.reference import TILES, Copy
 from tests.support import fp8_oracle
 from tests.support.fp8_oracle import BLOCKS, assert_same_codes, uneven
 from tests.support.lowered import lower, spec
-from tests.support.oracle import BF16, E4M3, E5M2, F16, F32, I8, dequantize, normal
+from tests.support.oracle import BF16, E4M3, E5M2, F16, F32, I8, normal, values_of
 
 each_block = pytest.mark.parametrize("block", BLOCKS, ids=TILES.get)
 
@@ -29,7 +29,7 @@ each_block = pytest.mark.parametrize("block", BLOCKS, ids=TILES.get)
 )
 def test_each_tile_has_its_own_scale(way, block, shape, given, dtype):
     x = uneven(shape, given)
-    data, scale, transposed = lt.quantize(x, dtype, block=block)
+    data, scale, transposed = lt.quantize(x, dtype, block=block)._asdict().values()
     assert not transposed
     assert_same_codes(data, scale, *fp8_oracle.quantize(x, dtype, block))
 
@@ -38,7 +38,7 @@ def test_each_tile_has_its_own_scale(way, block, shape, given, dtype):
 def test_one_scale_for_a_whole_array(way, shape):
     x = normal(shape)
     data, scale = fp8_oracle.quantize(x.reshape(1, -1), E4M3, (-1, -1))
-    assert_same_codes(*lt.quantize(x)[:2], data.reshape(shape), scale.reshape(()))
+    assert_same_codes(*jax.tree.leaves(lt.quantize(x)), data.reshape(shape), scale.reshape(()))
 
 
 @pytest.mark.parametrize("shape", [(384, 256), (2, 135, 261), (130, 24)], ids=str)
@@ -60,7 +60,7 @@ def test_zeros_and_extreme_magnitudes(way, block):
     factors = np.array([0, 2.0**-140, 2.0**-120, 2.0**-90, 2.0**90, 2.0**120], F32)
     x = normal((40, 136)) * factors[:, None, None]
     quantized = lt.quantize(x, block=block)
-    values = dequantize(*quantized)
+    values = values_of(quantized)
     assert np.isfinite(quantized.scale).all() and (np.asarray(quantized.scale) > 0).all()
     assert not values[:3].any()
     fp8_oracle.assert_near(values[3:], x[3:], tolerance=0.03)
@@ -85,18 +85,18 @@ def test_empty_arrays(way, shape):
 @pytest.mark.parametrize("block", [None, (1, 128)], ids=str)
 def test_each_example_of_a_vmap_has_its_own_scales(way, axis, block):
     x = uneven((3, 20, 130))
-    data, scale, _ = jax.vmap(functools.partial(lt.quantize, block=block), axis)(
-        np.moveaxis(x, 0, axis)
-    )
+    quantized = jax.vmap(functools.partial(lt.quantize, block=block), axis)(np.moveaxis(x, 0, axis))
     want_data, want_scale = fp8_oracle.quantize(x, E4M3, block or (-1, -1))
-    assert_same_codes(data, scale, want_data, want_scale if block else want_scale.ravel())
+    assert_same_codes(
+        quantized.data, quantized.scale, want_data, want_scale if block else want_scale.ravel()
+    )
 
 
 @each_block
 def test_gemm_takes_the_scale_as_it_is(gemm, block):
     a, b = lt.quantize(uneven((140, 260)), block=block), lt.quantize(uneven((260, 24)))
     out = gemm(a.data, b.data, a_scale=a.scale, b_scale=b.scale, out_dtype=F32)
-    fp8_oracle.assert_near([out], [dequantize(*a) @ dequantize(*b)])
+    fp8_oracle.assert_near([out], [values_of(a) @ values_of(b)])
 
 
 @pytest.mark.parametrize("transposed", [False, True])
@@ -104,7 +104,7 @@ def test_gemm_takes_the_scale_as_it_is(gemm, block):
 def test_quantized_is_a_pytree_that_stands_for_its_values(transposed, scale_dtype):
     data, scale = fp8_oracle.quantize(uneven((2, 130, 300)), E4M3, (128, 128))
     quantized = lt.Quantized(data, scale.astype(scale_dtype), transposed)
-    want = dequantize(*quantized)
+    want = values_of(quantized)
     assert len(jax.tree.leaves(quantized)) == 2
     assert jax.eval_shape(lambda q: q, quantized).shape == quantized.shape == want.shape
     np.testing.assert_allclose(jax.jit(lt.Quantized.dequantize)(quantized), want, rtol=1e-6)

@@ -11,7 +11,17 @@ from tests.fp8.test_recipes import both_passes, each_recipe, problem, run
 from tests.support import fp8_oracle
 from tests.support.fp8_oracle import assert_near, uneven
 from tests.support.lowered import lower, spec
-from tests.support.oracle import BF16, E4M3, E5M2, F16, F32, I8, bias_of, dequantize, wide
+from tests.support.oracle import (
+    BF16,
+    E4M3,
+    E5M2,
+    F16,
+    F32,
+    I8,
+    bias_of,
+    values_of,
+    wide,
+)
 
 BLOCK_OF = {"fp8_tensor": (-1, -1), "fp8_row": (1, -1), "fp8_block": (128, 128)}
 
@@ -30,7 +40,7 @@ def test_a_frozen_weight_passes_gradients_to_x_and_the_bias(linear, recipe, tran
     frozen = stored(w, recipe, transposed)
     y, dx, dbias = run(lambda x, bias: linear(x, frozen, bias, recipe=recipe), g, x, bias)
 
-    x2, g2, values = x.reshape(-1, k), g.reshape(-1, n), dequantize(*frozen)
+    x2, g2, values = x.reshape(-1, k), g.reshape(-1, n), values_of(frozen)
     want_y = fp8_oracle.rounded(x2, recipe, "activation") @ values + bias
     # A scale for each column goes into the cotangent before that is quantised.
     moved = frozen.scale.reshape(1, n) if recipe == "fp8_row" else 1
@@ -45,14 +55,17 @@ def test_without_a_recipe_x_stays_wide(way, dtype, block):
     frozen = lt.quantize(w, dtype, block=block)
     y, dx = run(lambda x: lt.linear(x, frozen), g, x)
     assert y.dtype == dx.dtype == F16
-    assert_near([y, dx], [wide(x) @ dequantize(*frozen), wide(g) @ dequantize(*frozen).T])
+    assert_near(
+        [y, dx],
+        [wide(x) @ values_of(frozen), wide(g) @ values_of(frozen).T],
+    )
 
 
 @pytest.mark.parametrize("dtype", [BF16, F16, jax.numpy.float8_e8m0fnu], ids=str)
 def test_scales_of_any_floating_type(linear, dtype):
     x, frozen = uneven((20, 300)), stored(uneven((300, 200), seed=1), "fp8_block")
     frozen = frozen._replace(scale=frozen.scale.astype(dtype))
-    want = fp8_oracle.rounded(x, "fp8_block", "activation") @ dequantize(*frozen)
+    want = fp8_oracle.rounded(x, "fp8_block", "activation") @ values_of(frozen)
     assert_near([linear(x, frozen, recipe="fp8_block")], [want])
 
 
@@ -63,7 +76,7 @@ def test_a_small_weight_with_a_column_of_zeros_keeps_its_gradient(linear, recipe
     g, w[:, 7] = g * F32.type(2.0**-16), 0
     frozen = stored(w * F32.type(2.0 ** (power - 10)), recipe)
     _, dx = run(lambda x: linear(x, frozen, recipe=recipe), g * 1024, x)
-    assert_near([dx], [wide(g * 1024) @ dequantize(*frozen).T], tolerance=0.07)
+    assert_near([dx], [wide(g * 1024) @ values_of(frozen).T], tolerance=0.07)
 
 
 def test_a_served_layer_can_be_exported_and_serialised():

@@ -83,8 +83,8 @@ def test_stacks_are_indexed_scanned_and_mapped(make):
     ws, values = zip(*(make((40, 40), seed=seed) for seed in range(3)), strict=True)
     stack, x = jax.tree.map(lambda *a: jnp.stack(a), *ws), small_integers((2, 40), np.float32)
     np.testing.assert_array_equal(stack[-2].T.dequantize(), values[1].T)
-    last_two = slice(1, 3) if isinstance(stack, lt.Packed) else np.array([1, 2])
-    np.testing.assert_array_equal(stack[last_two].dequantize(), values[1:])
+    for last_two in (slice(1, 3), np.array([1, 2])):
+        np.testing.assert_array_equal(stack[last_two].dequantize(), values[1:])
     from_the_host = jax.jit(lambda i: jax.device_get(stack)[i].dequantize())
     np.testing.assert_array_equal(from_the_host(2), values[2])
     assert_rounds_to(jax.lax.map(lambda w: lt.linear(x, w), stack), x @ np.stack(values))
@@ -163,17 +163,6 @@ def test_reordered_experts_are_sharded_by_expert(on_host_devices):
         layer = jax.jit(lambda w: lt.ragged_dot(x, w, jnp.array([1, 3]), out_sharding=P()))
         y = layer(jax.device_put(experts, P("x")))
     assert_rounds_to(y, np.concatenate([x[:1] @ values, x[1:] @ values[::-1]]))
-
-
-def test_a_reordered_weight_that_shard_map_splits_along_k_gives_nan(on_host_devices):
-    mesh = jax.make_mesh((2,), ("x",), (AxisType.Auto,), devices=jax.devices("cpu")[:2])
-
-    @jax.jit
-    @jax.shard_map(mesh=mesh, in_specs=(P(None, "x"), P("x")), out_specs=P())
-    def layer(x, w):
-        return jax.lax.psum(lt.linear(x, w), "x")
-
-    assert np.isnan(layer(small_integers((4, 64), np.float32), reordered((64, 8))[0])).all()
 
 
 @pytest.mark.parametrize(

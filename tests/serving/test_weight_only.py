@@ -12,7 +12,7 @@ import jax_ltgemm as lt
 from tests.support import fp8_oracle, grouped_oracle
 from tests.support.fp8_oracle import assert_near, uneven
 from tests.support.lowered import lower, spec
-from tests.support.oracle import BF16, E4M3, F16, F32, dequantize, wide
+from tests.support.oracle import BF16, E4M3, F16, F32, values_of, wide
 from tests.support.packed_oracle import (
     CODE_TYPES,
     assert_rounds_to,
@@ -188,7 +188,7 @@ def test_a_call_is_one_kernel_and_copies_nothing(make, rows):
 def test_asking_for_more_precision_keeps_the_weight_exact(way):
     w = lt.quantize(uneven((256, 128)), block=(128, 128))
     x = small_integers((100, 256))
-    want = wide(x) @ dequantize(*w)
+    want = wide(x) @ values_of(w)
     found = lt.linear(x, w, out_dtype=F32)
     assert np.linalg.norm(found - want) < 1e-6 * np.linalg.norm(want)
 

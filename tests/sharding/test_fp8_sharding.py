@@ -23,7 +23,7 @@ from tests.support.meshes import (
     mesh_of,
     put,
 )
-from tests.support.oracle import BF16, E4M3, bias_of, dequantize
+from tests.support.oracle import BF16, E4M3, bias_of, values_of
 from tests.support.training import both_passes, each_recipe, problem
 
 pytestmark = pytest.mark.cpu
@@ -103,7 +103,7 @@ def test_a_checkpoint_that_is_sharded_more_finely_than_its_blocks(kind, recipe, 
         return both_passes(lambda x: lt.linear(x, weight, recipe=recipe, **typed))(g, x)
 
     with jax.set_mesh(mesh):
-        got = jax.jit(step)(*put(mesh, (g, x, *frozen[:2]), (P(), P(), w_spec, P())))
+        got = jax.jit(step)(*put(mesh, (g, x, *jax.tree.leaves(frozen)), (P(), P(), w_spec, P())))
     alone = jax.jit(
         both_passes(lambda x: lt.linear(x, frozen, recipe=recipe, implementation="xla"))
     )
@@ -120,9 +120,9 @@ def test_a_scale_is_sharded_like_its_data_where_its_axes_divide(kind, block, sca
     mesh, x = mesh_of(kind), uneven((512, 256))
     with jax.set_mesh(mesh):
         quantized = lt.quantize(*put(mesh, [x], [P("x", "y")]), block=block)
-        np.testing.assert_allclose(quantized.dequantize(), dequantize(*quantized), rtol=1e-6)
-    assert_same_codes(*quantized[:2], *fp8_oracle.quantize(x, E4M3, block))
-    for array, spec in zip(quantized[:2], (P("x", "y"), scale_spec), strict=True):
+        np.testing.assert_allclose(quantized.dequantize(), values_of(quantized), rtol=1e-6)
+    assert_same_codes(*jax.tree.leaves(quantized), *fp8_oracle.quantize(x, E4M3, block))
+    for array, spec in zip(jax.tree.leaves(quantized), (P("x", "y"), scale_spec), strict=True):
         assert array.sharding.is_equivalent_to(jax.NamedSharding(mesh, spec), 2)
 
 

@@ -86,6 +86,10 @@ def dequantize(x, scale, transposed):
     return np.swapaxes(x, -1, -2) if transposed else x
 
 
+def values_of(quantized):
+    return dequantize(quantized.data, quantized.scale, quantized.transposed)
+
+
 def formula(a, b, c=None, *, activation=None, alpha=1, beta=1, bias=None, **options):
     """`y`, before `out_scale` and the cast, and the size of the terms that were summed for it."""
     a = dequantize(a, options.get("a_scale"), options.get("transpose_a"))
