@@ -16,8 +16,10 @@ from jax_ltgemm._api.formats import parse_format
 from jax_ltgemm._api.options import check_options
 from jax_ltgemm._core.activations import ActivationLike, parse_activation
 from jax_ltgemm._core.checks import check_flags
-from jax_ltgemm._flax import coverage, layers, linen_weights
+from jax_ltgemm._flax import coverage, layers
+from jax_ltgemm._flax.spared import Judge, Matrix
 from jax_ltgemm._fp8.recipe import Recipe, RecipeLike, parse_recipe
+from jax_ltgemm._quantize import older_checkpoints
 from jax_ltgemm._quantize.frozen import Frozen
 
 try:
@@ -26,7 +28,11 @@ try:
 except ModuleNotFoundError as error:
     raise ImportError('jax_ltgemm.linen needs Flax: pip install "jax_ltgemm[flax]"') from error
 
+from jax_ltgemm._flax import linen_weights, serialization  # These import Flax.
+
 __all__ = ["Dense", "quantize_weights", "substitute"]
+
+serialization.register_handlers()
 
 
 # Flax names parameters after the class, so under another name checkpoints would not load.
@@ -57,9 +63,9 @@ class Dense(nn.Dense):
 
 @contextlib.contextmanager
 def substitute(
-    recipe: RecipeLike = None, where: layers.Where | None = None, *, einsum: bool = False
+    recipe: RecipeLike = None, where: layers.Where | None = None, *, einsum: bool = True
 ) -> Iterator[None]:
-    """Runs the `Dense` and `DenseGeneral` layers of an unmodified model through this library.
+    """Runs a model's own `Dense`, `DenseGeneral` and `Einsum` layers through this library.
 
     It is a context manager and a decorator, and acts while the model is traced. A jitted function
     is traced anew for each set of arguments, so define `where` once and not in a loop.
@@ -68,8 +74,9 @@ def substitute(
     Args:
         recipe: For the picked layers, as for `jax_ltgemm.linear`. It overrules a layer's own.
         where: `where(path, module)` picks layers, `path` being the tuple of names from the root.
-            `None` picks all.
-        einsum: Whether `Einsum` layers can be picked too.
+            `None` picks all, but keeps the recipe from output heads, routers and low-rank adapters,
+            which it tells by name and shape, unless their kernels are frozen.
+        einsum: Whether `Einsum` layers can be picked.
 
     Warns:
         UserWarning: If no layer is picked, or most of the weights are in layers of other kinds.
@@ -90,8 +97,7 @@ def substitute(
         matched |= block.modules
     elif not (matched and block.modules <= matched):
         warnings.warn(
-            "substitute picked no Dense or DenseGeneral layer. Check `where`, and that the model "
-            "is called inside it." + ("" if einsum else " For Einsum layers, pass einsum=True."),
+            "substitute picked no layer. Check `where`, and that the model is called inside it.",
             stacklevel=3,
         )
         return
@@ -105,7 +111,7 @@ def quantize_weights(
     where: Callable[[tuple[str, ...], Any], bool] | None = None,
     *,
     axes: linen_weights.Axes | None = None,
-    keep_metadata: bool = False,
+    keep_metadata: bool = True,
 ) -> Any:
     """Parameters for inference, under `substitute` or with our `Dense`, with kernels in few bits.
 
@@ -117,12 +123,14 @@ def quantize_weights(
         recipe: The one that the model will run with. It may also run with none, and must for
             `"int4"`, which is `pack`'s default, and `"int8"`, which has a scale for each output.
         where: `where(path, kernel)` picks kernels, `path` being the layer's, as for `substitute`.
-            `None` picks all. Those of layers that are named as convolutions or einsums are left.
+            `None` picks all but output heads, routers and low-rank adapters, as `substitute` does.
+            Those of layers that are named as convolutions or einsums are always left.
         axes: `axes(path, kernel)` gives the axis or the adjacent axes of a picked kernel that its
             layer contracts. Those before them are a stack's, and those after them are features.
             If it is or returns `None`, they are guessed from names and shapes.
         keep_metadata: Whether to keep partitioning boxes. Each leaf of a quantised kernel then has
-            its own, with the names of the axes as they are stored.
+            its own, with the names of the axes as they are stored. Such a kernel loses a box that
+            has no `names`.
 
     Warns:
         UserWarning: If no kernel is picked, for each whose axes cannot be told apart, and if any is
@@ -132,8 +140,9 @@ def quantize_weights(
     check_flags(keep_metadata=keep_metadata)
     if axes is not None and not callable(axes):
         raise TypeError(f"axes is {axes!r}. Pass a function of (path, kernel), or None.")
-    format, boxed = parse_format("recipe", recipe), params if keep_metadata else None
-    return linen_weights.quantize_kernels(nn.unbox(params), format, where, axes, boxed)
+    format = parse_format("recipe", recipe)
+    older_checkpoints.check_restored(params)
+    return linen_weights.quantize_kernels(params, format, where, axes, keep_metadata)
 
 
 @dataclasses.dataclass(unsafe_hash=True)
@@ -148,6 +157,15 @@ class _Block:
     # While a model runs, the class of each of its modules that has been called, by path.
     classes: dict[tuple[str, ...], type] = dataclasses.field(default_factory=dict, compare=False)
     complaint: str | None = dataclasses.field(default=None, compare=False)
+    # Of the model that runs, if the recipe is to spare some of its layers.
+    judge: Judge | None = dataclasses.field(default=None, compare=False)
+
+    def recipe_for(self, layer: nn.Module, kernel: Any, matrix: Matrix) -> Recipe | None:
+        if self.judge is None or isinstance(kernel, Frozen):
+            return self.recipe
+        if not isinstance(layer, nn.Einsum):
+            matrix = self.judge.matrices.get(layer.path, matrix)  # As `quantize_weights` sees it.
+        return None if self.judge.spares(layer.path, matrix) else self.recipe
 
     @property
     def kinds(self) -> tuple[type, ...]:
@@ -184,7 +202,7 @@ def _intercept(proceed: Callable[..., Any], args: Any, kwargs: Any, context: Any
         apply = _apply_einsum if isinstance(module, nn.Einsum) else _apply
         # Returning a result here would skip later interceptors, and Flax has no hook for replacing
         # the method that they all end in. So we redirect that `functools.partial` itself.
-        context.orig_method.__setstate__((apply, (module, block.recipe), None, None))
+        context.orig_method.__setstate__((apply, (module, block), None, None))
     elif method in _STOCK or not is_known:
         _refuse_quantized_kernel(module)
     if module.scope is None or context.method_name == "setup":
@@ -200,6 +218,8 @@ def _watch_coverage(block: _Block, module: nn.Module) -> Iterator[None]:
     Only that module sees whole stacks. One that a cached trace hides does not count as missed.
     """
     is_outermost = not block.classes
+    if is_outermost and block.recipe and block.where is None:
+        block.judge = linen_weights.judge(module.variables.get("params", {}), module.path)
     block.classes[module.path] = type(module)
     try:
         yield
@@ -215,30 +235,31 @@ def _watch_coverage(block: _Block, module: nn.Module) -> Iterator[None]:
         owner = classes.get(module.path + path[:-1])
         if owner and issubclass(owner, nn.Embed):
             continue  # Looking rows up is no product.
-        total += (size := coverage.count_weights(_frozen_or_none(value) or value))
+        total += (size := coverage.count_weights(linen_weights.without_boxes(value)))
         if owner and not issubclass(owner, block.kinds):
             missed[module.path + path] = size
-    complaint = coverage.complaint("substitute", missed, total, block.einsum)
+    complaint = coverage.complaint("substitute", missed, total)
     block.complaint = block.complaint or complaint
 
 
 def _refuse_quantized_kernel(module: nn.Module) -> None:
     stock = type(module).__module__.startswith("flax.") and module.scope is not None
-    if stock and (kernel := _frozen_or_none(module.get_variable("params", "kernel"))):
+    if stock and isinstance(kernel := _stored(module, "kernel"), Frozen):
         raise TypeError(
             f"The {type(module).__name__} at {module.path} has a {type(kernel).__name__} kernel, "
             "but substitute does not take it over. Leave it out of quantize_weights with `where`."
-            + (" Or pass einsum=True." if isinstance(module, nn.Einsum) else "")
         )
 
 
-def _frozen_or_none(parameter: Any) -> Frozen | None:
-    """The parameter without its partitioning boxes, if it is a `Quantized` or a `Packed`."""
-    value = parameter.value if isinstance(parameter, nn.Partitioned) else parameter
-    return nn.unbox(parameter) if isinstance(value, Frozen) else None
+def _stored(layer: nn.Module, name: str) -> Any:
+    """The layer's parameter without its boxes, or `None` if it has none yet."""
+    value = linen_weights.without_boxes(layer.get_variable("params", name))
+    if isinstance(value, Mapping):
+        older_checkpoints.refuse_fields(f"The {name} at {layer.path}", value)
+    return value
 
 
-def _apply(layer: nn.Dense | nn.DenseGeneral, recipe: RecipeLike, inputs: Any) -> jax.Array:
+def _apply(layer: nn.Dense | nn.DenseGeneral, block: _Block | None, inputs: Any) -> jax.Array:
     general = isinstance(layer, nn.DenseGeneral)
     axis, batch_dims = (layer.axis, layers.as_tuple(layer.batch_dims)) if general else (-1, ())
     if sorted(batch_dims) != list(range(len(batch_dims))):
@@ -248,12 +269,13 @@ def _apply(layer: nn.Dense | nn.DenseGeneral, recipe: RecipeLike, inputs: Any) -
     fan_in = batch + tuple(shape[each] for each in layers.input_axes(axis, len(shape)))
     features = layers.as_tuple(layer.features)
 
-    kernel = nn.unbox(layer.get_variable("params", "kernel"))
-    flattened = (*batch, math.prod(fan_in[len(batch) :]), math.prod(features))
+    kernel = _stored(layer, "kernel")
+    matrix = Matrix(math.prod(fan_in[len(batch) :]), math.prod(features))
     # Flax would refuse the flattened array that `convert` puts in a frozen kernel's place.
-    if not getattr(kernel, "shape", None) == flattened != fan_in + features:
+    if not getattr(kernel, "shape", None) == batch + matrix != fan_in + features:
         kernel = _parameter(layer, "kernel", layer.kernel_init, fan_in, features)
     bias = _parameter(layer, "bias", layer.bias_init, batch + features) if layer.use_bias else None
+    recipe = block and block.recipe_for(layer, kernel, matrix)
     own_recipe, activation = (
         (layer.recipe, layer.activation) if isinstance(layer, Dense) else (None, None)
     )
@@ -272,7 +294,7 @@ def _apply(layer: nn.Dense | nn.DenseGeneral, recipe: RecipeLike, inputs: Any) -
 
 
 def _apply_einsum(
-    layer: nn.Einsum, recipe: RecipeLike, inputs: Any, einsum_str: str | None = None
+    layer: nn.Einsum, block: _Block, inputs: Any, einsum_str: str | None = None
 ) -> jax.Array:
     subscripts = nn.merge_param("einsum_str", layer.einsum_str, einsum_str)
     kernel = _parameter(layer, "kernel", layer.kernel_init, *((size,) for size in layer.shape))
@@ -287,7 +309,7 @@ def _apply_einsum(
         bias,
         kernel_shape=layer.shape,
         promote=functools.partial(layer.promote_dtype, dtype=layer.dtype),
-        recipe=recipe,
+        recipe=block.recipe_for(layer, kernel, layers.einsum_matrix(subscripts, layer.shape)),
         precision=layer.precision,
         preferred_element_type=layer.preferred_element_type,
     )
@@ -300,8 +322,8 @@ def _parameter(
     *groups: tuple[int, ...],
 ) -> Any:
     """A parameter with the axes of all `groups`. As in Flax, `init` sees each group as one axis."""
-    if frozen := _frozen_or_none(layer.get_variable("params", name)):
-        return frozen  # Flax would check its leaves against the shape that `init` gives.
+    if isinstance(stored := _stored(layer, name), Frozen):
+        return stored  # Flax would check its leaves against the shape that `init` gives.
     shape = sum(groups, ())
     flat = tuple(math.prod(group) for group in groups)
 

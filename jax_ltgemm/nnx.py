@@ -2,17 +2,22 @@
 
 import collections
 import functools
+import math
 import warnings
+from collections.abc import Mapping
 from typing import Any, TypeVar
 
 import jax
 
-from jax_ltgemm._api.formats import parse_format, recipe_of
+from jax_ltgemm._api.formats import Format, parse_format, recipe_of
 from jax_ltgemm._api.options import check_options
 from jax_ltgemm._core.activations import ActivationLike, parse_activation
 from jax_ltgemm._core.checks import check_flags
 from jax_ltgemm._flax import coverage, kernels, layers
+from jax_ltgemm._flax.kernels import Ranks
+from jax_ltgemm._flax.spared import Judge, Matrix, Path
 from jax_ltgemm._fp8.recipe import Recipe, RecipeLike, parse_recipe
+from jax_ltgemm._quantize import older_checkpoints
 from jax_ltgemm._quantize.frozen import Frozen, Weight
 
 try:
@@ -20,10 +25,15 @@ try:
 except ModuleNotFoundError as error:
     raise ImportError('jax_ltgemm.nnx needs Flax: pip install "jax_ltgemm[flax]"') from error
 
+from jax_ltgemm._flax import serialization  # It imports Flax.
+
 __all__ = ["Linear", "convert", "quantize_weights"]
+
+serialization.register_handlers()
 
 _Model = TypeVar("_Model")
 _LINEAR: tuple[type, ...] = nnx.Linear, nnx.LinearGeneral
+_KINDS = (*_LINEAR, nnx.Einsum)
 
 
 class Linear(nnx.Linear):
@@ -59,19 +69,21 @@ def convert(
     recipe: RecipeLike = None,
     where: layers.Where | None = None,
     *,
-    einsum: bool = False,
+    einsum: bool = True,
 ) -> _Model:
-    """A copy of `model` whose `Linear` and `LinearGeneral` layers run through this library.
+    """A copy of `model` that runs its `Linear`, `LinearGeneral` and `Einsum` layers here.
 
-    As with `flax.nnx.clone`, the copy has variables of its own that start with the same arrays,
-    and whatever the model shares within itself stays shared.
+    The copy has variables and arrays of its own, so either model can be donated. Whatever the model
+    shares within itself stays shared.
 
     Args:
         model: A module, or any other graph of modules.
         recipe: For the picked layers, as for `jax_ltgemm.linear`. It overrules a layer's own.
         where: `where(path, module)` picks layers, `path` being the tuple of attribute names and
-            list indices from the root. `None` picks all.
-        einsum: Whether `Einsum` layers can be picked too.
+            list indices from the root. `None` picks all, but keeps the recipe from output heads,
+            routers and low-rank adapters, which it tells by name and shape, unless their kernels
+            are frozen.
+        einsum: Whether `Einsum` layers can be picked.
 
     Warns:
         UserWarning: If no layer is picked, or most of the weights are in layers of other kinds.
@@ -79,65 +91,123 @@ def convert(
             `dot_general_cls` or `einsum_op`.
     """
     check_flags(einsum=einsum)
-    kinds = (*_LINEAR, nnx.Einsum) if einsum else _LINEAR
-    model, picked = _convert(model, parse_recipe(recipe), where, kinds)
-    if picked and (complaint := coverage.complaint("convert", *_missed(model, kinds), einsum)):
+    recipe, kinds = parse_recipe(recipe), _KINDS if einsum else _LINEAR
+    model, picked = _convert(model, where, kinds)
+    if not picked:
+        warnings.warn("convert picked no layer. Check `where`.", stacklevel=2)
+    elif complaint := coverage.complaint("convert", *_missed(model, kinds)):
         warnings.warn(complaint, stacklevel=2)
+    if recipe:
+        for layer in picked.values() if where else _unless_spared(model, picked):
+            _set_recipe(layer, recipe)
+    _copy_arrays(model)
     return model
 
 
 def quantize_weights(
     model: _Model, recipe: Recipe | str, where: layers.Where | None = None
 ) -> _Model:
-    """What `convert` gives, with the kernel of each picked layer frozen in 8 or 4 bits.
+    """What `convert` gives, with the kernel of each picked linear layer frozen in 8 or 4 bits.
 
     Such a kernel is a variable that holds a `Quantized` or `Packed` matrix, or a stack of them. One
-    that is shared with anything but other picked layers stays as it is.
+    that is shared with anything but other picked layers stays as it is, and so by default does that
+    of an output head, a router or a low-rank adapter. The variable keeps its metadata. Its
+    `out_sharding` names the axes as they are stored, and only those that all its arrays have.
 
     `recipe` may also be `"int4"`, which is `pack`'s default, or `"int8"`, which has a scale for
     each output. The picked layers then run with no recipe, even if they had one.
     """
     format = parse_format("recipe", recipe)
-    model, picked = _convert(model, None, where, _LINEAR)
+    model, picked = _convert(model, where, _LINEAR)
     readers = collections.defaultdict(list)
-    for layer in picked:
+    for layer in picked.values() if where else _unless_spared(model, picked):
         _set_recipe(layer, recipe_of(format))
         readers[id(layer.kernel)].append((layer, layer.kernel))
         layer.kernel = nnx.data(None)
+    if not readers:
+        warnings.warn("quantize_weights picked no layer. Check `where`.", stacklevel=2)
     still_held = {id(node) for _, node in nnx.iter_graph(model, graph=True)}
+    _copy_arrays(model)  # The kernels that are about to be replaced are not in it.
 
     for key, pairs in readers.items():
         kernel = pairs[0][1]
         ranks, *others = {_ranks(layer) for layer, _ in pairs}
         if key not in still_held and not others:
-            kernel = type(kernel)(kernels.quantize_kernel(_read(kernel), *ranks, format))
+            kernel = _quantize(kernel, ranks, format)
         for layer, _ in pairs:
             layer.kernel = kernel
+        if kernel is pairs[0][1] and key not in still_held:
+            _copy_arrays(kernel)
     return model
 
 
 def _convert(
-    model: _Model, recipe: Recipe | None, where: layers.Where | None, kinds: tuple[type, ...]
-) -> tuple[_Model, list[Any]]:
-    """Returns the converted copy, and its picked layers."""
+    model: _Model, where: layers.Where | None, kinds: tuple[type, ...]
+) -> tuple[_Model, dict[Path, Any]]:
+    """Returns a clone that is converted with no recipe, and its picked layers."""
     layers.check_where(where)
     model = nnx.clone(model, graph=True)
-    picked: list[Any] = []
-    for path, node in nnx.iter_graph(model, graph=True):
-        if isinstance(node, kinds) and layers.picks(where, path, node):
-            picked.append(node)
-    if not picked:
-        names = " or ".join(kind.__name__ for kind in kinds)
-        hint = "" if nnx.Einsum in kinds else " For Einsum layers, use convert with einsum=True."
-        warnings.warn(f"jax_ltgemm picked no {names} layer. Check `where`.{hint}", stacklevel=3)
-    for layer in picked:
+    picked: dict[Path, Any] = {
+        path: node
+        for path, node in nnx.iter_graph(model, graph=True)
+        if isinstance(node, kinds) and layers.picks(where, path, node)
+    }
+    for layer in picked.values():
         cls: Any = type(layer)
         if cls is nnx.Linear:
             layer.activation = None
-        if recipe or _converted(cls) is not cls:
-            _set_recipe(layer, recipe)
+        if _converted(cls) is not cls:
+            _set_recipe(layer, None)
         object.__setattr__(layer, "__class__", _converted(cls))
     return model, picked
+
+
+def _unless_spared(model: Any, picked: Mapping[Path, Any]) -> list[Any]:
+    nodes = nnx.iter_graph(model, graph=True)
+    judge = Judge({path: _matrix(node) for path, node in nodes if isinstance(node, _KINDS)})
+
+    def is_spared(path: Path, layer: Any) -> bool:
+        if isinstance(layer.kernel.get_value(), Frozen):
+            return False
+        if isinstance(layer.kernel, nnx.LoRAParam):
+            return True
+        # A `LoRALinear`'s own kernel is the one that is adapted.
+        return judge.spares(path, _matrix(layer), not isinstance(layer, nnx.LoRALinear))
+
+    return [layer for path, layer in picked.items() if not is_spared(path, layer)]
+
+
+def _matrix(layer: Any) -> Matrix:
+    if isinstance(layer, nnx.Einsum):
+        return layers.einsum_matrix(layer.einsum_str, layer.kernel_shape)
+    sizes = layer.in_features, layer.out_features
+    return Matrix(*(int(math.prod(layers.as_tuple(each))) for each in sizes))
+
+
+def _copy_arrays(node: Any) -> None:
+    """Donating an array deletes it for every model that holds it."""
+
+    def copy(x: Any) -> Any:
+        is_concrete = isinstance(x, jax.Array) and not isinstance(x, jax.core.Tracer)
+        return jax.device_put(x, may_alias=False) if is_concrete else x
+
+    nnx.update(node, jax.tree.map(copy, nnx.state(node, graph=True)))
+
+
+def _quantize(kernel: nnx.Variable[Any], ranks: Ranks, format: Format) -> nnx.Variable[Any]:
+    weight = _read(kernel)
+    frozen = kernels.quantize_kernel(weight, *ranks, format)
+    if isinstance(weight, Frozen):
+        return kernel
+    # Hooks act on an array, and so does `nnx.eval_shape` on a variable that has a mesh.
+    dropped = "on_get_value", "on_set_value", "on_create_value", "mesh"
+    metadata = {name: x for name, x in kernel.get_metadata().items() if name not in dropped}
+    if sharding := metadata.get("out_sharding"):
+        # NNX has one sharding for all the arrays of a variable.
+        leaves = kernels.stored_names(getattr(sharding, "spec", sharding), frozen, ranks)
+        axes = zip(*leaves, strict=True)
+        metadata["out_sharding"] = tuple(None if None in names else names[0] for names in axes)
+    return type(kernel).from_metadata(frozen, metadata | {"ref": False})
 
 
 def _set_recipe(layer: Any, recipe: Recipe | None) -> None:
@@ -145,7 +215,7 @@ def _set_recipe(layer: Any, recipe: Recipe | None) -> None:
     setattr(layer, "recipe" if issubclass(_converted(cls), Linear) else "_ltgemm_recipe", recipe)
 
 
-def _missed(model: Any, kinds: tuple[type, ...]) -> tuple[dict[coverage.Path, int], int]:
+def _missed(model: Any, kinds: tuple[type, ...]) -> tuple[dict[Path, int], int]:
     """The size of each parameter that no layer of these kinds has, and the size of them all."""
     nodes = list(nnx.iter_graph(model, graph=True))
     covered = {id(getattr(node, "kernel", None)) for _, node in nodes if isinstance(node, kinds)}
@@ -221,12 +291,14 @@ def _blank(cls: type) -> Any:
     return object.__new__(_converted(cls))
 
 
-def _ranks(layer: nnx.Linear | nnx.LinearGeneral) -> tuple[int, int]:
+def _ranks(layer: nnx.Linear | nnx.LinearGeneral) -> Ranks:
     return len(layers.as_tuple(layer.in_features)), len(layers.as_tuple(layer.out_features))
 
 
 def _read(kernel: nnx.Variable[Any]) -> Weight:
     value = kernel.get_value()
+    if isinstance(value, Mapping):
+        older_checkpoints.refuse_fields("A layer's kernel", value)
     return value if isinstance(value, Frozen) else kernel[...]
 
 

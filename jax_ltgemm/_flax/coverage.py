@@ -6,9 +6,8 @@ from typing import Any
 
 import jax
 
+from jax_ltgemm._flax.spared import Path
 from jax_ltgemm._quantize.frozen import Frozen
-
-Path = tuple[Any, ...]
 
 
 def count_weights(tree: Any) -> int:
@@ -19,13 +18,12 @@ def count_weights(tree: Any) -> int:
     return sum(size for size in sizes if isinstance(size, int))  # An export's may be symbolic.
 
 
-def complaint(function: str, missed: Mapping[Path, int], total: int, einsum: bool) -> str | None:
+def complaint(function: str, missed: Mapping[Path, int], total: int) -> str | None:
     """What to warn of, given how many of all the weights each parameter that is missed holds."""
     if 2 * sum(missed.values()) <= total:
         return None
-    remedy = "Use" if einsum else "Pass einsum=True for Flax's Einsum layers, or use"
     return (
         f"Most of the model's weights ({sum(missed.values()) / total:.0%}) are in layers that "
-        f"{function} does not run. The largest is {max(missed, key=missed.__getitem__)}. {remedy} "
+        f"{function} does not run. The largest is {max(missed, key=missed.__getitem__)}. Use "
         "jax_ltgemm.convert, which finds products however they are written."
     )

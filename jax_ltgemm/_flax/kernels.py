@@ -1,5 +1,9 @@
 """Freezes one kernel of a Flax layer."""
 
+from collections.abc import Sequence
+from typing import Any
+
+import jax
 import jax.numpy as jnp
 from jax import lax
 
@@ -7,6 +11,9 @@ from jax_ltgemm._api.formats import Format, freeze
 from jax_ltgemm._fp8.recipe import Recipe, check_weight
 from jax_ltgemm._quantize.frozen import Frozen, Weight
 from jax_ltgemm._quantize.packed import Packed
+from jax_ltgemm._quantize.quantized import Quantized
+
+Ranks = tuple[int, int]  # How many of a kernel's last axes are contracted, and then features.
 
 
 def quantize_kernel(kernel: Weight, fan_in_rank: int, feature_rank: int, format: Format) -> Frozen:
@@ -30,3 +37,24 @@ def _check_format(kernel: Frozen, format: Format) -> Frozen:
             "it out with `where`."
         )
     return kernel
+
+
+def stored_names(names: Sequence[Any], frozen: Frozen, ranks: Ranks) -> list[tuple[Any, ...]]:
+    """Given the names of a kernel's axes, those of each leaf's, which differ in length and order.
+
+    Axes that are joined take the first of their names.
+    """
+    stack = frozen.ndim - 2
+    given = [*names, *[None] * (stack + sum(ranks) - len(names))]
+    joined = given[stack : stack + ranks[0]], given[stack + ranks[0] :]
+    matrix = [next(filter(None, group), None) for group in joined]
+    leaves = jax.tree.leaves(frozen)
+    if isinstance(frozen, Quantized) and frozen.transposed:
+        matrix.reverse()
+
+    def of_leaf(leaf: Any) -> tuple[Any, ...]:
+        # A mesh that divides an axis of the kernel need not divide its number of scales.
+        sizes = zip(matrix, leaf.shape[stack:], leaves[0].shape[stack:], strict=True)
+        return *given[:stack], *(name if size == full > 1 else None for name, size, full in sizes)
+
+    return list(map(of_leaf, leaves))

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import re
 import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -14,6 +15,7 @@ from jax.typing import DTypeLike
 from jax_ltgemm._api.dot_general import contract, select_axes
 from jax_ltgemm._api.einsum import einsum, parse
 from jax_ltgemm._api.options import Options
+from jax_ltgemm._flax.spared import Matrix
 from jax_ltgemm._quantize.frozen import Frozen, Weight
 
 Where = Callable[[tuple[Any, ...], Any], bool]
@@ -137,6 +139,14 @@ def einsum_bias_sizes(
     return list(map(dict(zip(kernel_axes, kernel_shape, strict=True)).get, out_axes))
 
 
+def einsum_matrix(subscripts: str, kernel_shape: Sequence[int]) -> Matrix:
+    """How many inputs each output of an `Einsum` layer sums, and how many outputs a row has."""
+    inputs, kernel, out, *_ = *re.split(",|->", subscripts.replace(" ", "")), "", ""
+    sizes = dict(zip(kernel.split(".")[-1][::-1], kernel_shape[::-1], strict=False))
+    k = math.prod(size for axis, size in sizes.items() if axis not in out)
+    return Matrix(k, math.prod(sizes[axis] for axis in set(out) - set(inputs) if axis in sizes))
+
+
 def own_product(get: Callable[[str], Any]) -> str | None:
     """The name of the argument with which a layer replaces JAX's product, if it has one."""
     stock = None, lax.dot_general, jnp.einsum
@@ -159,7 +169,18 @@ def check_where(where: object) -> None:
 
 def picks(where: Where | None, path: tuple[Any, ...], layer: Any) -> bool:
     """Whether to take the layer over. Warns of one that is wanted but has its own product."""
-    if where is not None and not where(path, layer):
+    try:
+        if where is not None and not where(path, layer):
+            return False
+    except AttributeError as error:
+        # A `where` that goes by a dense layer's sizes says nothing about an `Einsum`.
+        if error.obj is not layer or not hasattr(layer, "einsum_str"):
+            raise
+        warnings.warn(
+            f"jax_ltgemm skips the Einsum at {path}, because `where` reads `{error.name}`, which "
+            "it lacks. Handle such layers in `where`, or pass einsum=False.",
+            stacklevel=3,
+        )
         return False
     if name := own_product(lambda name: getattr(layer, name, None)):
         warnings.warn(

@@ -1,19 +1,22 @@
 """Finds the kernels in linen's parameters, which do not say what layer reads them."""
 
 import collections
+import math
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import flax.linen as nn
 import jax
 import numpy as np
 
 from jax_ltgemm._api.formats import Format
 from jax_ltgemm._flax import kernels, layers
+from jax_ltgemm._flax.kernels import Ranks
+from jax_ltgemm._flax.spared import Judge, Matrix
 from jax_ltgemm._quantize.frozen import Frozen
 
 Path = tuple[str, ...]
-Ranks = tuple[int, int]  # How many of a kernel's last axes are contracted, and then features.
 Axes = Callable[[Path, Any], int | Sequence[int] | None]
 
 _ATTENTION = {"query": (1, 2), "key": (1, 2), "value": (1, 2), "out": (2, 1)}
@@ -24,49 +27,97 @@ def quantize_kernels(
     format: Format,
     where: Callable[[Path, Any], bool] | None,
     axes: Axes | None,
-    boxed: Mapping[str, Any] | None,
+    keep_metadata: bool,
 ) -> Any:
-    """The same tree, with a frozen weight for each kernel that is picked and understood.
-
-    `boxed` is `params` with the partitioning boxes that the result should have, if any.
-    """
-    pairs, tree = jax.tree.flatten_with_path(params, is_leaf=lambda x: isinstance(x, Frozen))
-    leaves = {tuple(jax.tree_util.keystr((k,), simple=True) for k in keys): x for keys, x in pairs}
-    uses = collections.defaultdict(set)  # Tied layers share an array: each one's ranks, or None.
-    guessed_stacks = {}
+    """The same tree, with a frozen weight for each kernel that is picked and understood."""
+    boxes, tree = _flatten(params)
+    leaves = {path: nn.unbox(box) for path, box in boxes.items()}
+    # Tied layers share an array, though perhaps not its box, and unboxing may copy it.
+    ids = {path: tuple(map(id, jax.tree.leaves(box))) for path, box in boxes.items()}
+    picks = where or _unless_spared(params)
+    uses = collections.defaultdict(set)  # The ranks of each layer that has the array, or None.
+    guessed_stacks = []
     for path, leaf in leaves.items():
-        layer, ranks = path[1:-1] if path[0] == "params" else path[:-1], None
-        if path[-1] == "kernel" and (where is None or where(layer, leaf)):
+        layer, ranks = _layer(path), None
+        if path[-1] == "kernel" and picks(layer, leaf):
             if axes and not isinstance(leaf, Frozen) and (given := axes(layer, leaf)) is not None:
                 ranks = _given_ranks(layer, leaf.shape, given)
-            elif (ranks := _ranks(path[:-1], leaves)) == (1, 1) and _may_be_no_stack(path, leaves):
-                guessed_stacks[layer] = leaf
-        uses[id(leaf)].add(ranks)
+            elif _is_dense(path, leaf.shape) and (ranks := _ranks(path, leaves)) is None:
+                warnings.warn(
+                    f"quantize_weights skips the kernel at {layer}: its shape {leaf.shape} does "
+                    "not show which axes it contracts. Pass `axes`, or leave it out with `where`.",
+                    stacklevel=3,
+                )
+            elif ranks == (1, 1) and _may_be_no_stack(path, leaves):
+                guessed_stacks.append(path)
+        uses[ids[path]].add(ranks)
 
     done = {}
-    for leaf in leaves.values():
-        ranks, *others = uses[id(leaf)]
-        if ranks and not others and id(leaf) not in done:
-            done[id(leaf)] = kernels.quantize_kernel(leaf, *ranks, format), ranks
+    for path, leaf in leaves.items():
+        ranks, *others = uses[ids[path]]
+        if ranks and not others and ids[path] not in done:
+            done[ids[path]] = kernels.quantize_kernel(leaf, *ranks, format), ranks
     if not done:
         warnings.warn("quantize_weights picked no kernel. Check `where`.", stacklevel=3)
-    if shapes := {layer: x.shape for layer, x in guessed_stacks.items() if id(x) in done}:
-        layer = next(iter(shapes))
+    if guessed := [path for path in guessed_stacks if ids[path] in done]:
         warnings.warn(
-            f"quantize_weights guesses that {len(shapes)} of the kernels are stacks of matrices, "
-            f"such as the one at {layer}, of shape {shapes[layer]}. If it is a DenseGeneral's, it "
-            "will be dequantised on each call. Pass `axes` to say which axes are contracted.",
+            f"quantize_weights guesses that {len(guessed)} of the kernels are stacks of matrices, "
+            f"such as the one at {_layer(guessed[0])}, of shape {leaves[guessed[0]].shape}. If it "
+            "is a DenseGeneral's, it will be dequantised on each call. Pass `axes` to say which "
+            "axes are contracted.",
             stacklevel=3,
         )
 
-    def result(leaf: Any, box: Any) -> Any:
-        if id(leaf) not in done or isinstance(leaf, Frozen):
-            return box
-        frozen, ranks = done[id(leaf)]
-        return frozen if jax.tree_util.all_leaves([box]) else _box_like(box, frozen, ranks)
+    def result(path: Path) -> Any:
+        kept = boxes[path] if keep_metadata else leaves[path]
+        if ids[path] not in done or isinstance(leaves[path], Frozen):
+            return kept
+        return _box_like(kept, *done[ids[path]])
 
-    boxes = leaves.values() if boxed is None else tree.flatten_up_to(boxed)  # type: ignore[attr-defined]
-    return jax.tree.unflatten(tree, map(result, leaves.values(), boxes))
+    return jax.tree.unflatten(tree, map(result, leaves))
+
+
+def judge(params: Mapping[str, Any], root: Path = ()) -> Judge:
+    """Knows the kernels of the module at `root`. `substitute` and `quantize_weights` share it."""
+    leaves = {path: without_boxes(box) for path, box in _flatten(params)[0].items()}
+    matrices = {}
+    for path, leaf in leaves.items():
+        if path[-1] == "kernel" and len(shape := getattr(leaf, "shape", ())) >= 2:
+            fan_in, features = _ranks(path, leaves) or (1, 1)
+            k, n = shape[-fan_in - features : -features], shape[-features:]
+            matrices[root + _layer(path)] = Matrix(math.prod(k), math.prod(n))
+    return Judge(matrices)
+
+
+def without_boxes(parameter: Any) -> Any:
+    """Unlike `nn.unbox`, it adds no sharding constraints, which a leaf's lengths may not allow."""
+
+    def unbox(x: Any) -> Any:
+        return without_boxes(x.value) if isinstance(x, nn.Partitioned) else nn.unbox(x)
+
+    return jax.tree.map(unbox, parameter, is_leaf=lambda x: isinstance(x, nn.meta.AxisMetadata))
+
+
+def _unless_spared(params: Mapping[str, Any]) -> Callable[[Path, Any], bool]:
+    model = judge(params)
+
+    def picks(layer: Path, kernel: Any) -> bool:
+        matrix = model.matrices.get(layer)
+        return isinstance(kernel, Frozen) or matrix is None or not model.spares(layer, matrix)
+
+    return picks
+
+
+def _flatten(params: Mapping[str, Any]) -> tuple[dict[Path, Any], Any]:
+    """Each parameter, in its box, by path."""
+    whole = Frozen | nn.meta.AxisMetadata
+    pairs, tree = jax.tree.flatten_with_path(params, is_leaf=lambda x: isinstance(x, whole))
+    names = (tuple(jax.tree_util.keystr((k,), simple=True) for k in keys) for keys, _ in pairs)
+    return dict(zip(names, (x for _, x in pairs), strict=True)), tree
+
+
+def _layer(path: Path) -> Path:
+    return path[1:-1] if path[0] == "params" else path[:-1]
 
 
 def _given_ranks(layer: Path, shape: tuple[int, ...], given: Any) -> Ranks:
@@ -89,50 +140,33 @@ def _may_be_no_stack(path: Path, leaves: Mapping[Path, Any]) -> bool:
 
 
 def _box_like(box: Any, frozen: Frozen, ranks: Ranks) -> Frozen:
-    """Gives each leaf a box of its own, because their axes differ in length and order."""
+    """Gives each leaf a box of its own. What a box without axis names says no longer holds."""
     if not hasattr(box, "names"):
-        raise TypeError(
-            f"keep_metadata needs the axis names of a Partitioned, but a kernel is in a "
-            f"{type(box).__name__}. Unbox that kernel first."
-        )
-    stack = frozen.ndim - 2
-    given = [*box.names, *[None] * (stack + sum(ranks) - len(box.names))]
-    joined = given[stack : stack + ranks[0]], given[stack + ranks[0] :]
-    names = given[:stack] + [next(filter(None, group), None) for group in joined]
-    if frozen.transposed:
-        names[-2:] = names[:-3:-1]
-    codes, *_ = jax.tree.leaves(frozen)
-
-    def boxed(leaf: Any) -> Any:
-        # A mesh that divides an axis of the kernel need not divide its number of scales.
-        sizes = zip(names, leaf.shape, codes.shape, strict=True)
-        own = tuple(name if size == full else None for name, size, full in sizes)
-        return box.replace(value=leaf, names=own)
-
-    return jax.tree.map(boxed, frozen)
+        return frozen
+    leaves, tree = jax.tree.flatten(frozen)
+    pairs = zip(leaves, kernels.stored_names(box.names, frozen, ranks), strict=True)
+    return jax.tree.unflatten(tree, (box.replace_boxed(x).replace(names=own) for x, own in pairs))
 
 
-def _ranks(layer: Path, leaves: Mapping[Path, Any]) -> Ranks | None:
+def _is_dense(path: Path, shape: tuple[int, ...]) -> bool:
+    name = "".join(path[-2:-1])
+    is_convolution = len(shape) > 2 and "conv" in name.lower()
+    return len(shape) >= 2 and not is_convolution and not name.startswith("Einsum_")
+
+
+def _ranks(path: Path, leaves: Mapping[Path, Any]) -> Ranks | None:
     """Goes by the names and shapes of the layer's parameters, and of its neighbours'."""
 
     def shape(*path: str) -> tuple[int, ...]:
         return tuple(leaves[path].shape) if path in leaves else ()
 
-    name, kernel, bias = "".join(layer[-1:]), shape(*layer, "kernel"), shape(*layer, "bias")
-    is_convolution = len(kernel) > 2 and "conv" in name.lower()
-    if len(kernel) < 2 or is_convolution or name.startswith("Einsum_"):
-        return None
-    value, out = (shape(*layer[:-1], each, "kernel") for each in ("value", "out"))
+    name, kernel, bias = "".join(path[-2:-1]), shape(*path), shape(*path[:-1], "bias")
+    value, out = (shape(*path[:-2], each, "kernel") for each in ("value", "out"))
     if name in _ATTENTION and len(value) > 2 and value[-2:] == out[-3:-1]:
         return _ATTENTION[name]
     general = name.startswith("DenseGeneral_")
     if len(kernel) == 2 or bias == kernel[:-2] + kernel[-1:] or not (bias or general):
         return 1, 1
-    if general and bias == kernel[-len(bias) :]:
+    if general and len(bias) < len(kernel) and bias == kernel[-len(bias) :]:
         return len(kernel) - len(bias), len(bias)
-    warnings.warn(
-        f"quantize_weights skips the kernel at {layer}: its shape {kernel} does not show which "
-        "axes it contracts. Pass `axes`, or leave it out with `where`.",
-        stacklevel=4,
-    )
     return None

@@ -10,10 +10,10 @@ from jax.sharding import AxisType, Mesh
 from jax.sharding import PartitionSpec as P
 
 import jax_ltgemm as lt
-from tests.serving.test_frozen_layers import each_weight, int4, signs
 from tests.support import fp8_oracle
 from tests.support.derivatives import assert_same_function, with_gradients
 from tests.support.fp8_oracle import assert_near, uneven
+from tests.support.frozen_weights import each_weight, int4, signs
 from tests.support.lowered import lower, spec
 from tests.support.oracle import BF16, F16, F32, I8, I32, integers, wide
 from tests.support.packed_oracle import assert_rounds_to

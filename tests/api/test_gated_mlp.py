@@ -12,9 +12,9 @@ import jax_ltgemm as lt
 from jax_ltgemm._core.activations import parse_activation
 from jax_ltgemm._quantize.primitive import quantize_p
 from jax_ltgemm._quantize.reference import Copy
-from tests.fp8.test_serving import stored
 from tests.support import fp8_oracle
 from tests.support.fp8_oracle import RECIPES, assert_near, distance, uneven
+from tests.support.frozen_weights import stored
 from tests.support.gated_oracle import ACTIVATIONS, problem, step
 from tests.support.lowered import lower, spec
 from tests.support.oracle import (

@@ -15,9 +15,8 @@ import jax_ltgemm as lt
 from jax_ltgemm import equinox as lt_equinox
 from jax_ltgemm import linen as lt_linen
 from jax_ltgemm import nnx as lt_nnx
-from tests.frameworks.test_linen import KEY, keyed
-from tests.frameworks.test_nnx import from_numpy, make, pure
 from tests.support import fp8_oracle
+from tests.support.flax_models import KEY, from_numpy, keyed, make, pure
 from tests.support.fp8_oracle import assert_near, distance, uneven
 from tests.support.lowered import lower
 from tests.support.oracle import BF16, E4M3, F32, normal

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from jax_ltgemm.equinox import Linear
-from tests.frameworks.test_linen import KEY, assert_same, on_cpu, with_gradients
+from tests.support.flax_models import KEY, assert_same, on_cpu, with_gradients
 from tests.support.lowered import lower
 from tests.support.oracle import BF16, F16, F32, I32, integers, normal
 

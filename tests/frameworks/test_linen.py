@@ -8,69 +8,34 @@ import sys
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
-import numpy as np
 import pytest
 from flax import serialization
 from jax import lax
 
 from jax_ltgemm.linen import Dense, substitute
+from tests.support.flax_models import (
+    EXACT,
+    KEY,
+    PER_LAYER,
+    Model,
+    X,
+    assert_same,
+    keyed,
+    lowered_linen,
+    on_cpu,
+    with_gradients,
+)
 from tests.support.lowered import lower
 from tests.support.oracle import BF16, F16, F32, I32, integers, normal
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
 
-def keyed(key, shape, dtype):
-    """An initialiser that depends on the key and the fan-in, but compiles faster than JAX's."""
-    phase = (jax.random.key_data(key)[0] % 1000).astype(F32)
-    return (jnp.sin(phase + normal(shape) * 9) / shape[0] ** 0.5).astype(dtype)
-
-
-KEY = jax.random.key(0)
-X = normal((2, 8, 16))
-# A bias of zeros would hide its loss, and TF32 would hide a small error.
-EXACT = {"kernel_init": keyed, "bias_init": keyed, "precision": "highest"}
 dense = functools.partial(nn.Dense, **EXACT)
 
 
-def on_cpu(function, *args):
-    jitted = jax.jit(function, compiler_options={"xla_backend_optimization_level": 0})
-    with jax.default_device(jax.devices("cpu")[0]):
-        return jax.device_get(jitted(*jax.device_get(args)))
-
-
-def assert_same(ours, stock, tolerance=1e-4):
-    assert jax.tree.structure(ours) == jax.tree.structure(stock)
-    for got, expected in zip(jax.tree.leaves(ours), jax.tree.leaves(stock), strict=True):
-        assert (got.shape, got.dtype) == (expected.shape, expected.dtype)
-        got, expected = np.asarray(got, np.float64), np.asarray(expected, np.float64)
-        np.testing.assert_allclose(got, expected, rtol=tolerance, atol=tolerance)
-
-
-def lowered(model, x=X):
-    return lower(model.apply, jax.eval_shape(model.init, KEY, x), x)
-
-
 def epilogues(model, x=X):
-    return [call.epilogue for call in lowered(model, x).calls]
-
-
-def with_gradients(apply):
-    def both(variables, x):
-        y, backward = jax.vjp(apply, variables, x)
-        return y, backward(normal(y.shape, y.dtype, seed=3))
-
-    return both
-
-
-class Model(nn.Module):
-    """Makes a module of a function that creates layers."""
-
-    body: object
-
-    @nn.compact
-    def __call__(self, x):
-        return self.body(x)
+    return [call.epilogue for call in lowered_linen(model, x).calls]
 
 
 class Cell(nn.Module):
@@ -92,7 +57,6 @@ def twice(layer, x):
     return layer(layer(x))
 
 
-PER_LAYER = {"variable_axes": {"params": 0}, "split_rngs": {"params": True}}
 LIFTED = {
     "scan": lambda layer: lambda x: nn.scan(Cell, length=3, **PER_LAYER)(layer)(x, None)[0],
     "vmap": lambda layer: lambda x: nn.vmap(layer, **PER_LAYER)(16, **EXACT)(x),
@@ -133,7 +97,7 @@ def test_substitute_keeps_initial_values(name):
 @pytest.mark.parametrize("name", STOCK)
 def test_substitute_reaches_cublaslt(name):
     with substitute():
-        result = lowered(STOCK[name])
+        result = lowered_linen(STOCK[name])
     # Attention's two products of activations belong to no layer.
     assert result.text.count("stablehlo.dot_general") == (2 if name == "attention" else 0)
     if name == "attention":
@@ -147,7 +111,7 @@ def test_dense_under_lifted_transformations(name):
     ours = Model(LIFTED[name](Dense))
     y, variables = on_cpu(ours.init_with_output, KEY, X)
     assert_same((y, variables), (stock_results(name)[0], stock_variables(name)))
-    assert "dot_general" not in lowered(ours).ops
+    assert "dot_general" not in lowered_linen(ours).ops
 
 
 @pytest.mark.parametrize(("activation", "function"), [("relu", nn.relu), (nn.silu, nn.silu)])
@@ -187,10 +151,10 @@ def test_dense_keeps_flaxs_types(way, x, options):
 
 
 def test_precision_reaches_cublaslt():
-    assert lowered(Dense(8)).call.compute == "32F_FAST_TF32"
-    assert lowered(Dense(8, precision="highest")).call.compute == "32F"
+    assert lowered_linen(Dense(8)).call.compute == "32F_FAST_TF32"
+    assert lowered_linen(Dense(8, precision="highest")).call.compute == "32F"
     with substitute():
-        assert lowered(nn.DenseGeneral(8, precision="highest")).call.compute == "32F"
+        assert lowered_linen(nn.DenseGeneral(8, precision="highest")).call.compute == "32F"
 
 
 def test_checkpoints_load_both_ways():
@@ -230,7 +194,7 @@ def test_where_picks_by_path_and_module():
         return path[0] == "body"
 
     with substitute(where=body_only):
-        result = lowered(TWO)
+        result = lowered_linen(TWO)
     assert seen == {(("body", "Dense_0"), nn.Dense, 16), (("head",), nn.Dense, 8)}
     assert result.call.results["d"].shape[-1] == 16 and "dot_general" in result.ops
 
@@ -300,11 +264,11 @@ def test_picking_no_layer_warns():
     assert [warning.filename for warning in caught] == [__file__] * 2
 
 
-def test_einsum_and_attend_are_left_alone():
+def test_attend_is_left_alone_and_einsum_on_request():
     model = Model(lambda x: nn.Embed(4, 8).attend(nn.Einsum((16, 8), "abc,cd->abd")(x)))
     with substitute():
-        assert epilogues(TWO)
-    with pytest.warns(UserWarning, match="picked no"), substitute():
+        assert len(epilogues(model)) == 1
+    with pytest.warns(UserWarning, match="picked no"), substitute(einsum=False):
         assert not epilogues(model)
 
 
@@ -328,9 +292,9 @@ def test_bad_arguments_are_named():
     with pytest.raises(TypeError, match="where is 'head'"), substitute(where="head"):
         pass
     with pytest.raises(ValueError, match="batch_dims"), substitute():
-        lowered(nn.DenseGeneral(8, batch_dims=(1,)))
+        lowered_linen(nn.DenseGeneral(8, batch_dims=(1,)))
     with pytest.raises(ValueError, match="axis 3"), substitute():
-        lowered(nn.DenseGeneral(8, axis=3))
+        lowered_linen(nn.DenseGeneral(8, axis=3))
 
 
 def test_a_missing_flax_names_the_extra(monkeypatch):

@@ -13,32 +13,21 @@ from jax import lax
 from jax.sharding import AxisType, Mesh
 from jax.sharding import PartitionSpec as P
 
-from jax_ltgemm.nnx import Linear, convert
-from tests.frameworks.test_linen import X, assert_same, keyed, on_cpu, with_gradients
-from tests.support.lowered import lower
-from tests.support.oracle import BF16, F16, F32, I32, integers, normal
+from jax_ltgemm.nnx import Linear, convert, quantize_weights
+from tests.support.flax_models import (
+    X,
+    assert_same,
+    from_numpy,
+    keyed,
+    lowered_nnx,
+    make,
+    on_cpu,
+    pure,
+    with_gradients,
+)
+from tests.support.oracle import BF16, F16, F32, I32, integers
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
-
-
-def from_numpy(key, shape, dtype):
-    """An initialiser that compiles nothing."""
-    return jnp.asarray(normal(shape, dtype, seed=1) / 4)
-
-
-def make(cls, *args, **options):
-    options = {"kernel_init": from_numpy, "bias_init": from_numpy, "precision": "highest"} | options
-    return cls(*args, rngs=nnx.Rngs(0), **options)
-
-
-def pure(model):
-    """The model as a function of its state, and that state."""
-    graph, state = nnx.split(model)
-    return (lambda state, x: nnx.merge(graph, state)(x)), jax.device_get(state)
-
-
-def lowered(model, x=X):
-    return lower(*pure(model), x)
 
 
 class Gated(nnx.Linear):
@@ -117,7 +106,7 @@ def test_a_converted_subclass_can_be_pickled():
 
 @pytest.mark.parametrize("name", STOCK)
 def test_convert_reaches_cublaslt(name):
-    result = lowered(convert(stock_case(name)[0]))
+    result = lowered_nnx(convert(stock_case(name)[0]))
     # Attention's two products of activations belong to no layer.
     assert result.text.count("stablehlo.dot_general") == (2 if name == "attention" else 0)
     if name == "attention":
@@ -131,7 +120,16 @@ def test_convert_copies_and_keeps_ties():
     first, second, third = convert(model).layers
     assert first is third and first.kernel is second.kernel and type(first) is Linear
     first.kernel[...] = jnp.zeros((16, 16))
-    assert model.layers[0].kernel[...].all() and not lowered(model).calls
+    assert model.layers[0].kernel[...].all() and not lowered_nnx(model).calls
+
+
+@pytest.mark.parametrize("copy", [convert, functools.partial(quantize_weights, recipe="int8")])
+def test_donating_a_copy_leaves_the_original_whole(copy):
+    model = two()
+    want, state = model(X), nnx.state(copy(model))
+    jax.jit(lambda state: jax.tree.map(lambda x: -x, state), donate_argnums=0)(state)
+    assert all(leaf.is_deleted() for leaf in jax.tree.leaves(state))
+    assert_same(model(X), want, tolerance=0)
 
 
 def test_converted_models_have_one_structure_and_so_share_traces():
@@ -139,11 +137,11 @@ def test_converted_models_have_one_structure_and_so_share_traces():
     once = convert(model)
     assert nnx.graphdef(once) == nnx.graphdef(convert(model)) == nnx.graphdef(convert(once))
     assert nnx.graphdef(once) != nnx.graphdef(model)
-    assert isinstance(once.layers[1], Gated) and lowered(once).calls[-1].epilogue == "relu_bias"
+    assert isinstance(once.layers[1], Gated) and lowered_nnx(once).calls[-1].epilogue == "relu_bias"
 
 
 def test_convert_reaches_the_base_of_a_lora_layer():
-    result = lowered(convert(make(nnx.LoRALinear, 16, 8, lora_rank=2)))
+    result = lowered_nnx(convert(make(nnx.LoRALinear, 16, 8, lora_rank=2)))
     assert result.call.epilogue == "bias" and result.text.count("stablehlo.dot_general") == 2
 
 
@@ -174,7 +172,7 @@ def test_linear_applies_its_activation(way):
 
 
 def test_linear_fuses_its_activation():
-    assert lowered(make(Linear, 16, 8, activation="gelu")).call.epilogue == "gelu_bias"
+    assert lowered_nnx(make(Linear, 16, 8, activation="gelu")).call.epilogue == "gelu_bias"
 
 
 @pytest.mark.parametrize(
@@ -215,7 +213,7 @@ def test_where_picks_by_path_and_module():
         seen.add((path, type(module)))
         return path == ("layers", 0)
 
-    result = lowered(convert(two(), where=first_only))
+    result = lowered_nnx(convert(two(), where=first_only))
     assert seen == {(("layers", 0), nnx.Linear), (("layers", 1), nnx.LinearGeneral)}
     assert result.call.results["d"].shape[-1] == 32 and "dot_general" in result.ops
     with pytest.raises(TypeError, match="where is 'head'"):
@@ -224,8 +222,10 @@ def test_where_picks_by_path_and_module():
 
 def test_picking_no_layer_warns():
     with pytest.warns(UserWarning, match="picked no") as caught:
-        assert not lowered(convert(two(), where=lambda *_: False)).calls
-        assert not lowered(convert(make(nnx.Einsum, "abc,cd->abd", (16, 8)))).calls
+        assert not lowered_nnx(convert(two(), where=lambda *_: False)).calls
+        assert not lowered_nnx(
+            convert(make(nnx.Einsum, "abc,cd->abd", (16, 8)), einsum=False)
+        ).calls
     assert [warning.filename for warning in caught] == [__file__] * 2
 
 
@@ -244,7 +244,7 @@ def test_a_layer_with_its_own_product_is_skipped_or_refused(cls, option):
     (name,) = option
     model = nnx.Sequential(make(cls, 16, 16, **option), make(nnx.Linear, 16, 8))
     with pytest.warns(UserWarning, match=f"'layers', 0.* its own {name}\\."):
-        assert len(lowered(convert(model)).calls) == 1
+        assert len(lowered_nnx(convert(model)).calls) == 1
     with pytest.raises(ValueError, match=f"^{name} is"):
         make(Linear, 16, 8, **option)
 

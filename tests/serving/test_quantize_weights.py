@@ -6,15 +6,14 @@ import flax.linen as nn
 import jax
 import numpy as np
 import pytest
-from flax import nnx, serialization
+from flax import nnx, serialization, struct
 from jax.sharding import AxisType, Mesh
 from jax.sharding import PartitionSpec as P
 
 import jax_ltgemm as lt
 from jax_ltgemm import linen as lt_linen
 from jax_ltgemm import nnx as lt_nnx
-from tests.frameworks.test_linen import KEY, Model, assert_same, keyed
-from tests.frameworks.test_nnx import make
+from tests.support.flax_models import KEY, Model, assert_same, keyed, make
 from tests.support.lowered import spec
 from tests.support.oracle import F32, I8, normal, wide
 
@@ -110,7 +109,7 @@ def quantize(variables, format, **options):
 
 
 def kernel_shapes(params):
-    return {name: layer["kernel"].shape for name, layer in params.items()}
+    return {name: layer["kernel"].shape for name, layer in nn.unbox(params).items()}
 
 
 def test_a_guessed_stack_warns_and_axes_settle_it():
@@ -145,8 +144,8 @@ def test_impossible_axes_are_refused(axes):
 def test_kept_metadata_shards_the_stored_arrays(format, q_proj, o_proj):
     model = attention()
     variables = jax.jit(model.init)(KEY, X)
-    boxed = jax.jit(functools.partial(quantize, format=format, keep_metadata=True))(variables)
-    plain = jax.jit(functools.partial(quantize, format=format))(variables)
+    boxed = jax.jit(functools.partial(quantize, format=format))(variables)
+    plain = jax.jit(functools.partial(quantize, format=format, keep_metadata=False))(variables)
     assert_same(nn.unbox(boxed), plain, tolerance=0)
     specs = nn.get_partition_spec(boxed)["params"]
     assert [jax.tree.leaves(specs[name]) for name in ("q_proj", "o_proj")] == [q_proj, o_proj]
@@ -170,10 +169,70 @@ def test_kept_metadata_follows_a_scan_and_logical_names():
 
     lifts = {"variable_axes": {"params": 0}, "split_rngs": {"params": True}, "length": 3}
     model = nn.scan(Layer, metadata_params={nn.PARTITION_NAME: "layers"}, **lifts)()
-    served = jax.eval_shape(lambda: quantize(model.init(KEY, X, None), "int8", keep_metadata=True))
+    served = jax.eval_shape(lambda: quantize(model.init(KEY, X, None), "int8"))
     layer = served["params"]["Dense_0"]
     assert type(layer["kernel"].data) is nn.LogicallyPartitioned
     assert layer["kernel"].data.names == ("layers", "out", "in")
     assert layer["bias"].names == ("layers", "out")
     with lt_linen.substitute():
         assert jax.eval_shape(model.apply, served, X, None)[0].shape == X.shape
+
+
+class Tagged(struct.PyTreeNode, nn.meta.AxisMetadata):
+    """A box that has no axis names."""
+
+    content: jax.Array
+
+    def unbox(self):
+        return self.content
+
+    def replace_boxed(self, value):
+        return self.replace(content=value)
+
+    def add_axis(self, index, params):
+        return self
+
+    remove_axis = add_axis
+
+
+def test_only_a_quantised_kernel_loses_a_box_without_names():
+    params = {"DenseGeneral_0": {"kernel": Tagged(W), "bias": Tagged(BIAS)}}
+    served = lt_linen.quantize_weights({"params": params}, "int8")
+    apply, want, _ = in_linen("int8")
+    layer = served["params"]["DenseGeneral_0"]
+    assert (type(layer["kernel"]), type(layer["bias"])) == (lt.Quantized, Tagged)
+    assert_same(jax.jit(apply)(served, X), jax.jit(apply)(want, X), tolerance=0)
+
+
+def test_boxes_do_not_hide_a_tie():
+    mesh = Mesh(jax.devices("cpu")[:2], ("heads",), axis_types=(AxisType.Auto,))
+    table = jax.device_put(W[:, 0], jax.NamedSharding(mesh, P()))
+    box = functools.partial(nn.Partitioned, table, (None, "heads"))
+    params = {"a": {"kernel": box()}, "embedding": box(), "b": {"kernel": W[:, 1]}}
+    with jax.set_mesh(mesh):
+        served = lt_linen.quantize_weights(params, "int8")
+    assert served["a"]["kernel"].value is table
+
+
+@pytest.mark.parametrize(
+    ("format", "names"),
+    [("int8", ("heads", None)), ("int4", (None, "heads")), ("fp8_block", (None, None))],
+)
+def test_nnx_metadata_shards_the_stored_arrays(format, names):
+    layer = make(nnx.LinearGeneral, 200, (2, 8))
+    metadata = {"out_sharding": ("data", "heads", None), "tag": "mine", "eager_sharding": False}
+    layer.kernel = nnx.Param(jax.numpy.asarray(W / 2), **metadata)
+    layer.kernel.set_metadata(on_get_value=lambda _, w: 2 * w)  # It must act only once.
+    served = lt_nnx.quantize_weights(layer, format)
+    assert (served.kernel.out_sharding, served.kernel.tag) == (names, "mine")
+    values = wide(served.kernel.get_value().dequantize())
+    assert np.linalg.norm(values - W.reshape(200, 16)) < 0.15 * np.linalg.norm(values)
+
+    graph, state = nnx.split(served)
+    devices = np.reshape(jax.devices("cpu")[:4], (2, 2))
+    mesh = Mesh(devices, ("data", "heads"), axis_types=(AxisType.Auto,) * 2)
+    sharded = jax.device_put(state, nnx.get_named_sharding(state, mesh))
+    assert {leaf.sharding.spec for leaf in jax.tree.leaves(sharded["kernel"])} == {P(*names)}
+    apply = jax.jit(lambda state: nnx.merge(graph, state)(X))
+    with jax.default_device(jax.devices("cpu")[0]):
+        assert_same(apply(sharded), apply(jax.device_get(state)))

@@ -9,9 +9,9 @@ import pytest
 from jax.sharding import PartitionSpec as P
 
 import jax_ltgemm as lt
-from tests.fp8.test_serving import stored
 from tests.support import fp8_oracle, gated_oracle
 from tests.support.fp8_oracle import assert_near, assert_same_codes, uneven
+from tests.support.frozen_weights import stored
 from tests.support.lowered import lower
 from tests.support.meshes import (
     AUTO,
