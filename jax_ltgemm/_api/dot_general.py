@@ -12,6 +12,7 @@ from jax import lax
 from jax.sharding import NamedSharding, PartitionSpec
 from jax.typing import ArrayLike, DTypeLike
 
+from jax_ltgemm._api.deferred import deferrable
 from jax_ltgemm._api.options import Options, check_options
 from jax_ltgemm._api.product import make_product
 from jax_ltgemm._api.run import run
@@ -39,6 +40,7 @@ Dimensions = Sequence[Sequence[Sequence[int]]]
 Axes = tuple[str, str, str]  # The labels of both operands and of the result.
 
 
+@deferrable("rhs")
 def dot_general(
     lhs: ArrayLike,
     rhs: ArrayLike | Frozen,
@@ -139,6 +141,7 @@ def plain_dot(
     return out if out.dtype == dtype else out.astype(dtype)
 
 
+@deferrable("rhs")
 def contract(
     lhs: ArrayLike,
     rhs: ArrayLike | Frozen,

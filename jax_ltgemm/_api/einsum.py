@@ -11,6 +11,7 @@ from jax import lax
 from jax.sharding import NamedSharding, PartitionSpec
 from jax.typing import ArrayLike, DTypeLike
 
+from jax_ltgemm._api.deferred import deferrable
 from jax_ltgemm._api.dot_general import dot_general, select_axes
 from jax_ltgemm._api.options import check_options
 from jax_ltgemm._core.checks import as_array
@@ -20,6 +21,7 @@ from jax_ltgemm._fp8.recipe import RecipeLike
 from jax_ltgemm._quantize.frozen import Frozen
 
 
+@deferrable("operands")
 def einsum(
     subscripts: str,
     *operands: ArrayLike | Frozen,

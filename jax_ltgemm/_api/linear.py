@@ -7,6 +7,7 @@ from jax import lax
 from jax.sharding import NamedSharding, PartitionSpec
 from jax.typing import ArrayLike, DTypeLike
 
+from jax_ltgemm._api.deferred import deferrable
 from jax_ltgemm._api.options import Options, check_options
 from jax_ltgemm._api.product import Product, make_product
 from jax_ltgemm._api.run import run
@@ -20,6 +21,7 @@ from jax_ltgemm._fp8.recipe import RecipeLike, check_weight
 from jax_ltgemm._quantize.frozen import Frozen, Weight, as_weight, with_weight
 
 
+@deferrable("w")
 def linear(
     x: ArrayLike,
     w: ArrayLike | Frozen,

@@ -12,6 +12,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 from jax.typing import ArrayLike, DTypeLike
 
 from jax_ltgemm._api.custom_activation import apply_function, saving_little
+from jax_ltgemm._api.deferred import deferrable
 from jax_ltgemm._api.linear import Layer, apply_layer, check_input, check_layer, layer_product
 from jax_ltgemm._api.options import Options, check_options
 from jax_ltgemm._api.run import run
@@ -23,6 +24,7 @@ from jax_ltgemm._fp8.recipe import RecipeLike
 from jax_ltgemm._quantize.frozen import Frozen, Weight
 
 
+@deferrable("w1", "w2")
 def mlp(
     x: ArrayLike,
     w1: ArrayLike | Frozen,
@@ -126,6 +128,7 @@ def _jvp_of_nonzero(
     return jax.jvp(of_varied, [{i: leaves[i] for i in nonzero}], [nonzero])
 
 
+@deferrable("w_gate", "w_up", "w_down")
 def gated_mlp(
     x: ArrayLike,
     w_gate: ArrayLike | Frozen,

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from jax_ltgemm._api.custom_activation import apply_function, is_stateless
+from jax_ltgemm._api.deferred import deferrable
 from jax_ltgemm._api.options import Options, check_options
 from jax_ltgemm._api.ragged_dot import as_integers, ragged_product, run_ragged
 from jax_ltgemm._core.activations import Activation, ActivationLike
@@ -24,6 +25,7 @@ from jax_ltgemm._ragged.permute import collect, permute, spread
 from jax_ltgemm._sharding import meshes
 
 
+@deferrable("w_gate", "w_up", "w_down")
 def moe(
     x: ArrayLike,
     experts: ArrayLike,

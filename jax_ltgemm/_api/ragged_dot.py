@@ -9,6 +9,7 @@ from jax import lax
 from jax.sharding import NamedSharding, PartitionSpec
 from jax.typing import ArrayLike, DTypeLike
 
+from jax_ltgemm._api.deferred import deferrable
 from jax_ltgemm._api.dot_general import as_gemm_operands, lax_result, plain_dot, refuse_to_insist
 from jax_ltgemm._api.options import Options, check_options
 from jax_ltgemm._api.product import Product, make_product
@@ -27,6 +28,7 @@ from jax_ltgemm._ragged import groups, reference
 from jax_ltgemm._sharding import meshes
 
 
+@deferrable("rhs")
 def ragged_dot(
     lhs: ArrayLike | Quantized,
     rhs: ArrayLike | Frozen,

@@ -1,30 +1,31 @@
 """`convert`."""
 
-import contextlib
 import dataclasses
 import functools
 import operator
 import sys
 import warnings
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, ParamSpec, TypeVar
 
 import jax
 from jax.extend.core import jaxpr_as_fun
 
 from jax_ltgemm._convert import arguments
-from jax_ltgemm._convert.arguments import Separated, Signature, Traced
-from jax_ltgemm._convert.layout import Layout
-from jax_ltgemm._convert.plan import Findings, Origin, make_plan
+from jax_ltgemm._convert.arguments import Structure
+from jax_ltgemm._convert.emit import Emitter
+from jax_ltgemm._convert.graph import Graph
+from jax_ltgemm._convert.plan import Analysis, analyse, make_plan
 from jax_ltgemm._convert.policy import Policy, Where, check_where
-from jax_ltgemm._convert.rewrite import Rewriter
+from jax_ltgemm._convert.trace import Results, Traced, trace
 from jax_ltgemm._convert.view import View
+from jax_ltgemm._core.checks import check_flags
 from jax_ltgemm._fp8.recipe import RecipeLike, parse_recipe
-from jax_ltgemm._quantize.frozen import Frozen
 
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
 
+_MOST_VERSIONS = 256  # A Python number that counts steps would otherwise fill the memory.
 _NOTHING_PICKED = (
     "jax_ltgemm.convert converted no product. Check that `argnums` names the arguments that hold "
     "the weights, and check `where`. jax_ltgemm.explain says why each product was left alone."
@@ -42,6 +43,7 @@ def convert(
     *,
     argnums: int | Sequence[int] = 0,
     where: Where | None = None,
+    fuse: bool = True,
 ) -> Callable[_Arguments, _Result]:
     """Returns `fn` with its products replaced by this library's, however they were written.
 
@@ -51,92 +53,105 @@ def convert(
     in any argument looks like an array to `fn`, and is a weight that stays in its few bits.
 
     As under `jax.jit`, `fn` is traced once for each signature. Arguments that are not arrays are
-    static, and updates to NNX arguments are written back. Convert first, then differentiate.
+    static, and changes to NNX arguments last. Convert first, then differentiate.
 
     Args:
         recipe: Runs the picked products and their gradients in FP8, as for `linear`.
         argnums: The positional arguments that hold the weights, as for `jax.grad`.
         where: `where(product)` picks products. Its argument has `weight`, the weight's key path in
-            the arguments as a string, `scope`, `m`, `n`, `k`, `batch` and `dtype`. `None` picks
-            all, but under a recipe it spares the output head and products with `n` or `k` below
-            512. With neither a recipe nor `where`, XLA keeps the products that it runs as fast.
+            the arguments as a string, `scope`, `m`, `n`, `k`, `batch` and `dtype`. With `None`, a
+            recipe spares output heads, routers, low-rank adapters and products with `n` or `k`
+            below 512. Of the products that get no recipe, XLA keeps those that it runs as fast.
+        fuse: Whether a product takes in the bias, the residual and the activation that follow it.
 
     Warns:
         UserWarning: If no product is picked, or if `fn` is itself a model that holds arrays.
     """
     check_function(fn)
-    policy, positions = Policy(parse_recipe(recipe), check_where(where)), _check_argnums(argnums)
+    check_flags(fuse=fuse)
+    policy = Policy(parse_recipe(recipe), check_where(where), fuse)
+    indices = _check_argnums(argnums)
     if _is_a_model(fn):
         warnings.warn(_WEIGHTS_IN_FN, stacklevel=2)
-
-    def run(signature: Signature, held: frozenset[int], arrays: list[Any]) -> _Outcome:
-        traced, findings = trace_and_plan(fn, signature, arrays, held, policy)
-        results = Rewriter().run_to_arrays(traced.program, findings.plan, *traced.inputs)
-        result, updates = traced.results.unflatten(results)
-        first = len(result.arrays)
-        kept = _unchanged_frozen(traced, findings.results, signature, first)
-        changed = [x for index, x in enumerate(updates.arrays) if index not in kept]
-        has_work = any(isinstance(x, View) for x in traced.inputs)
-        has_work = has_work or any(use.is_picked for use in findings.uses)
-        return _Outcome(result, updates._replace(arrays=changed), (*kept.items(),), has_work)
-
-    run.__name__ = getattr(fn, "__name__", "converted")
-    cached = _compiled_or_replayed(run, static_argnums=(0, 1))
+    versions: dict[Hashable, _Version] = {}
 
     def converted(*args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Result:
-        if not all(-len(args) <= position < len(args) for position in positions):
+        if not all(-len(args) <= index < len(args) for index in indices):
             raise TypeError(
                 f"argnums is {argnums}, but the function was called with {len(args)} positional "
                 "arguments. Pass the weights by position."
             )
-        held = frozenset(position % len(args) for position in positions)
-        arrays, signature, nodes = arguments.flatten(args, kwargs)
-        if _is_hashable(signature):
-            outcome = cached(signature, held, arrays)
-        else:
-            outcome = _compiled_or_replayed(functools.partial(run, signature, held))(arrays)
-        if not outcome.has_work:
-            warnings.warn(_NOTHING_PICKED, stacklevel=2)
-        for place, index in outcome.kept:
-            outcome.updates.arrays.insert(place, arrays[index])
-        arguments.write_back(nodes, outcome.updates.join())
-        return outcome.result.join()
+        positions = frozenset(index % len(args) for index in indices)
+        with arguments.tracking_updates():
+            arrays, structure = arguments.separate((args, kwargs), is_tracked=True)
+            key = structure.key()
+            known = versions.get(key)
+            version = known or _Version(fn, policy, structure, positions)
+            computed, summary = version.run(arrays)
+            # If `fn` has changed a static argument, it must run again to make that change again.
+            if not known and structure.key() == key:
+                versions[key] = version
+                if len(versions) > _MOST_VERSIONS:
+                    versions.pop(next(iter(versions)), None)
+            if not summary.has_work:
+                warnings.warn(_NOTHING_PICKED, stacklevel=2)
+            return summary.results.join(computed, arrays)
 
     return functools.update_wrapper(converted, fn, updated=())
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
-class _Outcome:
-    """What a converted call gives.
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True, eq=False)
+class _Summary:
+    """What a conversion gives besides its program.
 
     Attributes:
-        updates: The NNX variables that were set, without the arrays in `kept`.
-        kept: The updates that `_unchanged_frozen` found.
         has_work: Whether a product was picked or a weight is frozen.
+        donated: The indices of the arrays that the function gives to a `jit` as donations.
     """
 
-    result: Separated
-    updates: Separated
-    kept: tuple[tuple[int, int], ...] = dataclasses.field(metadata={"static": True})
-    has_work: bool = dataclasses.field(metadata={"static": True})
+    results: Results
+    has_work: bool
+    donated: tuple[int, ...]
 
 
-def _compiled_or_replayed(run: Callable[..., _Outcome], **options: Any) -> Callable[..., _Outcome]:
-    """`jax.jit`, but it replays its trace if the arrays in its last argument are being traced.
+class _Version:
+    """The converted function for one set of static arguments. JAX caches it by array types."""
 
-    JAX takes much longer to differentiate a nested `jit` than the same equations in line.
-    """
-    compiled, trace = jax.jit(run, **options), jax.make_jaxpr(run, return_shape=True, **options)
+    def __init__(
+        self,
+        fn: Callable[..., Any],
+        policy: Policy,
+        structure: Structure,
+        positions: frozenset[int],
+    ) -> None:
+        def compile_call(*arrays: Any) -> tuple[list[jax.Array], _Summary]:
+            traced = trace(fn, structure, arrays, positions, is_tracked=True)
+            analysis = analyse(traced.program, traced.weights)
+            plan, is_any_picked = make_plan(analysis, policy)
+            results, computed = _keep_frozen_results(traced, analysis)
+            outputs = Emitter().run_to_arrays(traced.program, plan, *traced.inputs)
+            has_work = is_any_picked or any(isinstance(x, View) for x in traced.inputs)
+            donated = tuple(i for i in _donated(analysis.graph) if i not in results.kept)
+            return [outputs[i] for i in computed], _Summary(results, has_work, donated)
 
-    def call(*args: Any) -> _Outcome:
-        leaves = jax.tree.leaves(args[-1])
-        if not any(isinstance(x, jax.core.Tracer) for x in leaves):
-            return compiled(*args)
-        program, shapes = trace(*args)
-        return jax.tree.unflatten(jax.tree.structure(shapes), jaxpr_as_fun(program)(*leaves))
+        self._name = compile_call.__name__ = getattr(fn, "__name__", "converted")
+        self._compile = jax.make_jaxpr(compile_call, return_shape=True)
+        self._jitted: Callable[..., Any] | None = None
 
-    return call
+    def run(self, arrays: Sequence[Any]) -> tuple[list[jax.Array], _Summary]:
+        def in_line(*arrays: Any) -> tuple[list[jax.Array], _Summary]:
+            program, (_, summary) = self._compile(*arrays)
+            return jaxpr_as_fun(program)(*jax.tree.leaves(arrays)), summary
+
+        # JAX takes much longer to differentiate a nested `jit` than the same equations in line.
+        if any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(arrays)):
+            return in_line(*arrays)
+        if self._jitted is None:
+            _, (_, summary) = self._compile(*arrays)
+            in_line.__name__ = self._name
+            self._jitted = jax.jit(in_line, donate_argnums=summary.donated)
+        return self._jitted(*arrays)
 
 
 def check_function(fn: Any) -> None:
@@ -144,61 +159,35 @@ def check_function(fn: Any) -> None:
         raise TypeError(f"fn is of type {type(fn).__name__}. Pass a function.")
 
 
-def trace_and_plan(
-    fn: Callable[..., Any],
-    signature: Signature,
-    arrays: Sequence[Any],
-    held: Container[int],
-    policy: Policy,
-) -> tuple[Traced, Findings]:
-    """The call's weights are those that are frozen, and the arrays in the arguments `held`."""
+def _keep_frozen_results(traced: Traced, analysis: Analysis) -> tuple[Results, list[int]]:
+    """Hands a frozen weight back as it came, if a result is that weight after moves that cancel.
 
-    def attempt(as_is: Container[str]) -> tuple[Traced, Findings]:
-        traced = arguments.trace(fn, signature, arrays, as_is)
-        inputs = zip(traced.inputs, traced.sources, traced.program.in_avals, strict=True)
-        origins = [
-            Origin(signature.names[index], isinstance(x, View), Layout.whole(aval.shape))
-            if isinstance(x, View) or signature.positions[index] in held
-            else None
-            for x, index, aval in inputs
-        ]
-        return traced, make_plan(traced.program, origins, policy)
-
-    # This library's own calls choose their kernels while tracing, so they need the frozen weight
-    # itself, and our layers may not even accept an array of its shape. If `fn` also needs it to be
-    # an array, they get it dequantised, which `explain` reports.
-    frozen = {
-        name for name, x in zip(signature.names, arrays, strict=True) if isinstance(x, Frozen)
-    }
-    try:
-        traced, findings = attempt(())
-    except Exception:
-        if frozen:
-            with contextlib.suppress(Exception):  # The first error is the one to report.
-                return attempt(frozen)
-        raise
-    if as_is := frozen & findings.passed_to_library:
-        with contextlib.suppress(Exception):  # The first trace will do.
-            return attempt(as_is)
-    return traced, findings
-
-
-def _unchanged_frozen(
-    traced: Traced, origins: Sequence[Origin | None], signature: Signature, first: int
-) -> dict[int, int]:
-    """The results from `first` on that are a frozen weight as it came, and that weight's index.
-
-    NNX's transformations set every variable again, which must not leave a model dequantised.
+    NNX's transformations move every variable, which must not leave a model dequantised. Also gives
+    the indices of the program's results that are still needed.
     """
-    inputs = zip(traced.sources, traced.program.in_avals, strict=True)
-    given = {signature.names[index]: (index, aval.shape) for index, aval in inputs}
-    unchanged = {}
-    for place, origin in enumerate(origins[first:]):
+    graph, kept, computed = analysis.graph, list(traced.results.kept), []
+    frozen = {x.name: i for i, x in enumerate(traced.weights) if x and x.is_frozen}
+    places = [place for place, index in enumerate(kept) if index is None]
+    for index, (place, value) in enumerate(zip(places, graph.results, strict=True)):
+        origin = analysis.origins.get(value)
         if origin and origin.is_frozen and origin.layout:
-            index, shape = given[origin.name]
-            if origin.layout.is_all_of(shape):
-                unchanged[place] = index
-    return unchanged
+            given = graph.inputs[frozen[origin.name]].aval
+            if origin.layout.is_all_of(given.shape) and value.aval.dtype == given.dtype:
+                kept[place] = frozen[origin.name]
+                continue
+        computed.append(index)
+    return dataclasses.replace(traced.results, kept=tuple(kept)), computed
+
+
+def _donated(graph: Graph) -> list[int]:
+    donations = {
+        operand
+        for node in graph.nodes
+        if node.name == "jit"
+        for operand, flag in zip(node.operands, node.eqn.params["donated_invars"], strict=True)
+        if flag
+    }
+    return [index for index, value in enumerate(graph.inputs) if value in donations]
 
 
 def _is_a_model(fn: Any) -> bool:
@@ -218,11 +207,3 @@ def _check_argnums(argnums: Any) -> tuple[int, ...]:
         return tuple(map(operator.index, argnums if isinstance(argnums, Sequence) else [argnums]))
     except TypeError:
         raise TypeError(f"argnums is {argnums!r}. Pass an integer or a sequence of them.") from None
-
-
-def _is_hashable(signature: Signature) -> bool:
-    try:
-        hash(signature)
-    except TypeError:
-        return False
-    return True

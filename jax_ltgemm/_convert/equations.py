@@ -1,4 +1,4 @@
-"""Reads the equations that matter here: products, and constructs that hold other programs."""
+"""Reads single equations: their names, and the axes of products."""
 
 import math
 from collections.abc import Sequence
@@ -11,10 +11,36 @@ from jax_ltgemm._core.precision import parse_precision
 
 Equation = Any  # A `JaxprEqn`, whose own annotations do not say that its operands have shapes.
 PRODUCTS = ("dot_general", "ragged_dot_general")
-RULES = ("custom_jvp_call", "custom_vjp_call")
-# These move each operand between devices or memories, to the result with the same index.
-TRANSFERS = ("device_put", "all_gather", "all_gather_invariant", "all_gather_reduced")
 FLOATS = (F64, F32, *SIXTEEN_BIT)
+
+# Under options such as `jax_remat3`, one primitive stands for all these, and holds an object of
+# the class on the left.
+_HIGH_LEVEL = {
+    "RematTraced": "remat2",
+    "CustomJVPTraced": "custom_jvp_call",
+    "CustomVJPTraced": "custom_vjp_call",
+    "OptRemat": "remat_opt",
+    "CheckpointName": "name",
+}
+
+
+def name_of(eqn: Equation) -> str:
+    """The primitive's name, which does not depend on JAX's options."""
+    operation = eqn.params.get("_prim")
+    while type(operation).__name__ == "VmapOf":
+        operation = operation.prim
+    return _HIGH_LEVEL.get(type(operation).__name__, eqn.primitive.name)
+
+
+def is_reference(var: Any) -> bool:
+    """Whether the variable is a `Ref`."""
+    return hasattr(var.aval, "inner_aval")
+
+
+def bind(eqn: Equation, operands: Sequence[Any], **changes: Any) -> Sequence[Any]:
+    """Applies the equation to new operands, with these changes to its parameters."""
+    results = eqn.primitive.bind(*operands, **eqn.primitive.get_bind_params(eqn.params | changes))
+    return results if eqn.primitive.multiple_results else [results]
 
 
 class Axes(NamedTuple):
@@ -58,84 +84,3 @@ def is_supported(eqn: Equation, side: int) -> bool:
     is_plain = axes_of(eqn, 0) == Axes((), (1,), (0,)) and eqn.params["group_offset"] is None
     has_ragged_rows = tuple(ragged.lhs_ragged_dimensions) == (0,) and eqn.invars[2].aval.ndim == 1
     return side == 1 and is_plain and has_ragged_rows and eqn.invars[1].aval.ndim == 3
-
-
-def bodies_of(eqn: Equation) -> Sequence[Any]:
-    """The programs inside a construct that can be rebuilt around new ones, or nothing."""
-    params = eqn.params
-    match eqn.primitive.name:
-        case "jit" if not any((*params["in_layouts"], *params["out_layouts"])):
-            return [params["jaxpr"]]
-        case "scan" | "remat2" | "shard_map":
-            return [params["jaxpr"]]
-        case "while":
-            return [params["cond_jaxpr"], params["body_jaxpr"]]
-        case "cond":
-            return params["branches"]
-        case name if name in RULES:
-            return [params["call_jaxpr"]]
-    return []
-
-
-def opened(program: Any) -> tuple[Any, Sequence[Any]]:
-    """A jaxpr and its constants. Before JAX 0.12, only some of the bodies are closed."""
-    return getattr(program, "jaxpr", program), getattr(program, "consts", ())
-
-
-def scan_parts(eqn: Equation) -> tuple[slice, slice, slice]:
-    """Which operands of a scan are constant, carried and scanned. Scanned ones lose an axis."""
-    body, _ = opened(eqn.params["jaxpr"])
-
-    def count_whole(outer: Sequence[Any], inner: Sequence[Any]) -> int:
-        ranks = ((getattr(x.aval, "ndim", 0) for x in each) for each in (outer, inner))
-        return sum(a == b for a, b in zip(*ranks, strict=True))
-
-    whole, carried = count_whole(eqn.invars, body.invars), count_whole(eqn.outvars, body.outvars)
-    return slice(whole - carried), slice(whole - carried, whole), slice(whole, None)
-
-
-def while_parts(eqn: Equation) -> tuple[slice, slice, slice]:
-    """Which operands of a loop are the condition's constants, the body's, and carried."""
-    first = eqn.params["cond_nconsts"]
-    second = first + eqn.params["body_nconsts"]
-    return slice(first), slice(first, second), slice(second, None)
-
-
-def passed_through(eqn: Equation) -> dict[int, int]:
-    """The results of a construct that are one of its operands, untouched, and that operand.
-
-    NNX's transformations return all of a model's state in this way.
-    """
-    if eqn.primitive.name in RULES or not (bodies := bodies_of(eqn)):
-        return {}
-    inner = _unchanged(bodies[-1])
-    match eqn.primitive.name:
-        case "scan":
-            _, carried, scanned = scan_parts(eqn)
-            count = carried.stop - carried.start
-            return {
-                i: j
-                for i, j in inner.items()
-                if (j == carried.start + i if i < count else j >= scanned.start)
-            }
-        case "while":
-            for_test, for_body, carried = while_parts(eqn)
-            first = for_body.stop - for_test.stop
-            return {i: carried.start + i for i, j in inner.items() if j == first + i}
-        case "cond":
-            others = list(map(_unchanged, bodies[:-1]))
-            return {i: j + 1 for i, j in inner.items() if all(x.get(i) == j for x in others)}
-        case "shard_map":
-            ins, outs = eqn.params["in_specs"], eqn.params["out_specs"]
-            return {i: j for i, j in inner.items() if outs[i] == ins[j]}
-    return inner
-
-
-def _unchanged(program: Any) -> dict[int, int]:
-    jaxpr, _ = opened(program)
-    sources = {id(var): index for index, var in enumerate(jaxpr.invars)}
-    for eqn in jaxpr.eqns:
-        for i, j in passed_through(eqn).items():
-            if id(eqn.invars[j]) in sources:
-                sources[id(eqn.outvars[i])] = sources[id(eqn.invars[j])]
-    return {i: sources[id(var)] for i, var in enumerate(jaxpr.outvars) if id(var) in sources}

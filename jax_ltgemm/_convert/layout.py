@@ -8,16 +8,8 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
-from jax_ltgemm._convert.equations import Equation
 from jax_ltgemm._core.shapes import Shape
-
-# The primitives through which a weight stays a weight. The first kind leaves each element in place.
-_IN_PLACE = {"convert_element_type", "copy", "name", "stop_gradient"}
-_IN_PLACE |= {"sharding_constraint", "reshard", "pvary"}
-_RESHAPES = {"reshape", "squeeze", "broadcast_in_dim"}
-_OTHER_MOVES = {"transpose", "slice", "dynamic_slice", "split", "unstack"}
 
 
 class NoLayout(Exception):
@@ -134,46 +126,8 @@ def merge(factors: Iterable[Factor]) -> list[Factor]:
     return merged
 
 
-def is_move(eqn: Equation) -> bool:
-    """Whether the equation only casts, places, rearranges or slices its first operand."""
-    name = eqn.primitive.name
-    if name == "broadcast_in_dim":
-        return bool(eqn.invars[0].aval.size == eqn.outvars[0].aval.size)
-    return name in _IN_PLACE or name in _RESHAPES or name in _OTHER_MOVES
-
-
-def follow(layout: Layout, eqn: Equation, indices: Sequence[Any]) -> list[Layout]:
-    """The layout of each result of a move. `indices` are the operands after the first."""
-    name, params, shapes = eqn.primitive.name, eqn.params, [x.aval.shape for x in eqn.outvars]
-    if name in _RESHAPES:
-        if name == "reshape" and params["dimensions"] is not None:
-            layout = layout.transpose(params["dimensions"])
-        if name == "broadcast_in_dim" and not _is_sorted(params["broadcast_dimensions"]):
-            layout = layout.transpose(np.argsort(params["broadcast_dimensions"]).tolist())
-        return [layout.reshape(shapes[0])]
-    if name == "transpose":
-        return [layout.transpose(params["permutation"])]
-    if name == "unstack":
-        return [layout.pick(params["axis"], index) for index in range(len(shapes))]
-    if name == "split":
-        axis, lengths = params["axis"], [int(length) for length in params["sizes"]]
-        starts = itertools.accumulate(lengths, initial=0)
-        return [layout.slice(axis, *pair) for pair in zip(starts, lengths, strict=False)]
-    for axis, length in enumerate(shapes[0]):
-        if name == "slice" and length != layout.shape[axis]:
-            step = params["strides"][axis] if params["strides"] else 1
-            layout = layout.slice(axis, int(params["start_indices"][axis]), length, int(step))
-        elif name == "dynamic_slice" and length != layout.shape[axis]:
-            layout = layout.slice(axis, clamp(indices[axis], layout.shape[axis] - length), length)
-    return [layout]
-
-
 def clamp(index: Any, last: int) -> Any:
     """Brings indices of any integer type into range. A constant becomes a Python integer."""
     if not isinstance(index, jax.Array):
         return min(max(int(index), 0), last)
     return jnp.clip(index, 0, min(last, jnp.iinfo(index.dtype).max)).astype(jnp.int32)
-
-
-def _is_sorted(axes: Sequence[int]) -> bool:
-    return list(axes) == sorted(axes)

@@ -1,68 +1,64 @@
-"""Decides what becomes of one product that has a weight."""
+"""Decides which products get the recipe, and which are better left to XLA."""
 
 import dataclasses
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from jax_ltgemm._backends.cublaslt.padding import ALIGNMENT
-from jax_ltgemm._convert.left_alone import Reason
+from jax_ltgemm._convert.products import Multiply
+from jax_ltgemm._convert.reasons import Reason
+from jax_ltgemm._convert.sites import Product, Site
 from jax_ltgemm._fp8.recipe import Recipe
-
-_SMALL, _VOCABULARY = 512, 16384
-
-
-@dataclasses.dataclass(frozen=True)
-class Product:
-    """What `where` is told about a product.
-
-    Attributes:
-        weight: The weight's key path in the arguments, such as `"[0]['mlp']['up']"`.
-        scope: JAX's name stack.
-        m: The rows of the activations. In a grouped product, those of all groups.
-        n: The weight's free size.
-        k: The contracted size.
-        batch: The size of the axes that both operands and the result have, or the number of groups.
-        dtype: The result's type.
-    """
-
-    weight: str
-    scope: str
-    m: Any
-    n: Any
-    k: Any
-    batch: Any
-    dtype: np.dtype
-
 
 Where = Callable[[Product], bool]
 
+_SMALL = 512
+
 
 class Policy(NamedTuple):
+    """The options of `convert`."""
+
     recipe: Recipe | None
     where: Where | None
+    fuse: bool
 
-    def why_not_picked(self, product: Product, feeds_another: bool) -> Reason | None:
+    def why_not_picked(self, product: Product, role: Reason | None) -> Reason | None:
+        """Why the product is not to be quantised. `role` is any reason that its neighbours give."""
         if self.where is not None:
             return None if self.where(product) else Reason.NOT_PICKED
-        if self.recipe is None or not _has_known_widths(product):
+        is_small = self.recipe and product.has_known_widths and _is_small(product)
+        return Reason.SMALL if is_small else role
+
+    def with_recipe(self, site: Site, role: Reason | None) -> Site:
+        """Gives a bare product the recipe, or the reason why it gets none."""
+        recipe = self.recipe
+        reason = self.why_not_picked(site.product, role if recipe else None)
+        if reason or not recipe:
+            return dataclasses.replace(site, reason=reason)
+        if site.is_backward and recipe.scaling == "tensor":
+            # Under one scale, e4m3 lacks the range for cotangents.
+            reason, recipe = Reason.COTANGENT, dataclasses.replace(recipe, scaling="row")
+        assert isinstance(site.call, Multiply)
+        call = dataclasses.replace(site.call, recipe=recipe)
+        return dataclasses.replace(site, call=call, reason=reason)
+
+    def why_left_to_xla(self, site: Site) -> Reason | None:
+        """A product that the recipe spares gets what it would get with no recipe."""
+        if site.origin.is_frozen:
             return None
-        if min(product.n, product.k) < _SMALL:
-            return Reason.SMALL
-        is_head = not feeds_another and product.n >= _VOCABULARY and product.n > 4 * product.k
-        return Reason.OUTPUT_HEAD if is_head else None
+        if site.reason is Reason.NOT_PICKED:
+            return site.reason
+        has_recipe = self.recipe and site.reason in (None, Reason.COTANGENT)
+        if has_recipe or self.where or site.is_faster or site.weight_axes.groups:
+            return None
+        # What remains to gain is padding, which pays if the product is large.
+        gains = is_misaligned(site.product) and not _is_small(site.product)
+        return None if gains else site.reason or Reason.AS_FAST
 
-    def prefers_xla(self, product: Product) -> bool:
-        """Whether to leave a picked dense product with a plain weight to XLA.
 
-        Without a recipe, we gain on such a product only by padding it, which pays if it is large.
-        """
-        if self.recipe or self.where:
-            return False
-        if not _has_known_widths(product) or min(product.n, product.k) < _SMALL:
-            return True
-        return all(x * product.dtype.itemsize % ALIGNMENT == 0 for x in (product.n, product.k))
+def is_misaligned(product: Product) -> bool:
+    lengths = (product.n, product.k) if product.has_known_widths else ()
+    return any(x * product.dtype.itemsize % ALIGNMENT for x in lengths)
 
 
 def check_where(where: Any) -> Where | None:
@@ -71,5 +67,5 @@ def check_where(where: Any) -> Where | None:
     return where
 
 
-def _has_known_widths(product: Product) -> bool:
-    return isinstance(product.n, int) and isinstance(product.k, int)
+def _is_small(product: Product) -> bool:
+    return min(product.n, product.k) < _SMALL

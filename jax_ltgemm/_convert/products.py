@@ -1,5 +1,7 @@
-"""Runs one product of a traced program in this library."""
+"""`Multiply`: the call that runs one product of a traced program in this library."""
 
+import dataclasses
+import itertools
 from collections.abc import Hashable, Sequence
 from typing import Any
 
@@ -7,89 +9,159 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jax_ltgemm._api.dot_general import dot_general, select_axes
-from jax_ltgemm._api.ragged_dot import ragged_dot
-from jax_ltgemm._convert import stacks
+from jax_ltgemm._api.dot_general import select_axes
+from jax_ltgemm._api.options import Options, check_options
+from jax_ltgemm._api.product import make_product
+from jax_ltgemm._api.run import run
+from jax_ltgemm._convert import reasons, stacks, values
 from jax_ltgemm._convert.equations import Axes, Equation, axes_of, precision_of, size_of
 from jax_ltgemm._convert.layout import Factor, NoLayout, in_source_order, join, size
+from jax_ltgemm._convert.view import View
+from jax_ltgemm._core.activations import Activation
+from jax_ltgemm._core.axes import Labelled, unused_labels
 from jax_ltgemm._core.dtypes import at_least_f32
 from jax_ltgemm._fp8.recipe import Recipe
 
 
-def with_array(eqn: Equation, side: int, recipe: Recipe | None, operands: Sequence[Any]) -> Any:
-    """The product, for a weight that is an array."""
-    x, w, x_axes, w_axes = operands[1 - side], operands[side], *_both_axes(eqn, side)
-    precision, dtype = precision_of(eqn), eqn.outvars[0].aval.dtype
-    sharding = eqn.params["out_sharding"]
-    has_experts = recipe and size_of(w.shape, w_axes.batch) != 1 and not stacks.may_be_sharded(x, w)
-    if w_axes.groups or has_experts:
-        w, is_transposed = _as_stack(w, w_axes)
-        rows = _as_matrix(x, x_axes.batch + x_axes.free, x_axes.summed)
-        sizes = operands[2] if w_axes.groups else jnp.full(len(w), size_of(x.shape, x_axes.free))
-        options: dict[str, Any] = {"recipe": recipe, "out_sharding": sharding}
-        out = ragged_dot(rows, w, sizes, precision, dtype, transpose_rhs=is_transposed, **options)
-        return _as_result_of(eqn, side, out)
-    sharding = select_axes(sharding, _weight_last(eqn, side))
-    dimensions = (x_axes.summed, w_axes.summed), (x_axes.batch, w_axes.batch)
-    out = dot_general(x, w, dimensions, precision, dtype, out_sharding=sharding, recipe=recipe)
-    return _as_result_of(eqn, side, out)
+@dataclasses.dataclass(frozen=True)
+class Multiply:
+    """Computes `activation(x @ w + bias + c)`, with the axes and the type of an equation's result.
+
+    Attributes:
+        side: 0 if the weight is the equation's left operand, and otherwise 1.
+    """
+
+    side: int
+    x_axes: Axes
+    w_axes: Axes
+    w_type: Any
+    out_type: Any
+    precision: Any
+    out_sharding: Any
+    recipe: Recipe | None = None
+    activation: Activation | None = None
+
+    @staticmethod
+    def of(eqn: Equation, side: int) -> "Multiply":
+        axes = axes_of(eqn, 1 - side), axes_of(eqn, side)
+        types = eqn.invars[side].aval, eqn.outvars[0].aval
+        return Multiply(side, *axes, *types, precision_of(eqn), eqn.params["out_sharding"])
+
+    @property
+    def columns(self) -> tuple[int, ...]:
+        """The result's axes that are the weight's outputs."""
+        return tuple(self._weight_last()[self.out_type.ndim - len(self.w_axes.free) :])
+
+    def __call__(self, x: jax.Array, w: jax.Array | View, **others: jax.Array) -> jax.Array:
+        """The others are optional.
+
+        `sizes` are the groups'. `bias` has an element for each column, and `c` one for each element
+        of the result, in any shape. Neither goes with batch axes, nor `c` with a frozen weight.
+        """
+        if not isinstance(w, View):
+            return values.typed_as(self.out_type, self._with_array(x, w, **others))
+        try:
+            return values.compute_as(self.out_type, self._with_view, x, w, others)
+        except NoLayout:
+            array = values.as_array(w, self.w_type, "a product that cuts its groups")
+        with reasons.noted(reasons.Reason.CUT_GROUPS if self.recipe else None):
+            return dataclasses.replace(self, recipe=None)(x, array, **others)
+
+    def _options(self) -> Options:
+        return check_options(self.activation, self.recipe, self.out_type.dtype, self.precision)
+
+    def _with_array(self, x: jax.Array, w: jax.Array, **others: jax.Array) -> jax.Array:
+        # Unlike `jnp.matmul`, an equation keeps the precision of a weakly typed operand.
+        x, w = (lax.convert_element_type(each, each.dtype) for each in (x, w))
+        x_axes, w_axes, order = self.x_axes, self.w_axes, self._weight_last()
+        sharding = select_axes(self.out_sharding, order)
+        options = dataclasses.replace(self._options(), out_sharding=sharding)
+        is_batch = self.recipe and size_of(w.shape, w_axes.batch) != 1
+        if w_axes.groups or (is_batch and not stacks.may_be_sharded(x, w)):
+            w, labels = _as_stack(w, w_axes)
+            rows = _as_matrix(x, x_axes.batch + x_axes.free, x_axes.summed)
+            sizes = others.get("sizes", jnp.full(len(w), size_of(x.shape, x_axes.free)))
+            return self._as_result(stacks.multiply_groups(rows, w, sizes, options, labels))
+
+        unused = unused_labels()
+        counts = map(len, (x_axes.batch, x_axes.free, x_axes.summed, w_axes.free))
+        batch, m, k, n = ("".join(itertools.islice(unused, count)) for count in counts)
+        operands = {
+            "a": _labelled(x, x_axes, batch + k + m),
+            "b": _labelled(w, w_axes, batch + k + n),
+        }
+        if "bias" in others:
+            operands["bias"] = Labelled(
+                others["bias"].reshape([w.shape[i] for i in w_axes.free]), n
+            )
+        if "c" in others:
+            c = others["c"].reshape(self.out_type.shape).transpose(order)
+            operands["c"] = Labelled(c, batch + m + n)
+        return self._as_result(run(make_product(operands, batch + m + n, options))[0])
+
+    def _with_view(self, x: jax.Array, view: View, others: dict[str, jax.Array]) -> jax.Array:
+        """Raises `NoLayout` if the product's axes do not run along the stored matrices."""
+        x_axes, w_axes, factors = self.x_axes, self.w_axes, view.layout.axes()
+        batch, summed, free, groups = (join(factors[axis] for axis in axes) for axes in w_axes)
+        stored, rank = in_source_order(join(factors)), view.weight.ndim - 2
+        stack = [f for f in stored if f.axis < rank]
+        first, second = ([f for f in stored if f.axis == axis] for axis in (rank, rank + 1))
+        is_transposed = not (set(first) <= set(summed) and set(second) <= set(free))
+        k, n = (second, first) if is_transposed else (first, second)
+        if not (set(k) <= set(summed) and set(n) <= set(free)):
+            raise NoLayout
+        if w_axes.groups and list(groups) != stack:
+            raise NoLayout
+
+        # Factors serve as the labels of axes, and so do the positions of the input's free axes.
+        rows, row_shape = x_axes.free, [x.shape[axis] for axis in x_axes.free]
+        x = x.transpose(x_axes.batch + rows + x_axes.summed)
+        x = x.reshape([*_lengths(batch), *row_shape, *_lengths(summed)])
+        leading = [] if w_axes.groups else stack
+        missing = [f for f in leading if f in free]  # Matrices that all take the same rows.
+        x = _arrange(
+            lax.broadcast(x, _lengths(missing)),
+            [*missing, *batch, *rows, *summed],
+            [*leading, *rows, *k],
+        )
+        x = x.reshape([size(leading), *row_shape, size(k)])
+
+        options, bias = self._options(), others.get("bias")
+        bias = None if bias is None else bias.reshape(_lengths(free))
+        to_sum = [i for i, f in enumerate(stack) if f in summed]
+        # The epilogue must wait if several matrices make up K, or share the bias between them.
+        waits = bool(to_sum or (leading and bias is not None))
+        if waits:
+            wide = at_least_f32(options.out_dtype)
+            options = dataclasses.replace(options, activation=None, out_dtype=wide)
+        fused = None if waits or bias is None else _arrange(bias, free, n).ravel()
+        out = stacks.multiply(x, view, others.get("sizes"), fused, is_transposed, options)
+        out = out.reshape([*_lengths(leading), *row_shape, *_lengths(n)])
+        kept = [f for f in leading if f not in summed]
+        out = _arrange(
+            out.sum(to_sum) if to_sum else out, [*kept, *rows, *n], [*batch, *rows, *free]
+        )
+        if waits:
+            out = out if bias is None else out + lax.broadcast_to_rank(bias.astype(wide), out.ndim)
+            out = (self.activation(out) if self.activation else out).astype(self.out_type.dtype)
+        return self._as_result(out)
+
+    def _weight_last(self) -> list[int]:
+        """The result's axes, in the order that they would have with the weight on the right."""
+        axes, start = list(range(self.out_type.ndim)), len(self.w_axes.batch)
+        end = start + len(self.w_axes.free)
+        return axes if self.side else axes[:start] + axes[end:] + axes[start:end]
+
+    def _as_result(self, out: jax.Array) -> jax.Array:
+        """Shapes a result whose elements are in the order of `_weight_last`."""
+        axes, shape = self._weight_last(), self.out_type.shape
+        return _arrange(out.reshape([shape[axis] for axis in axes]), axes, range(len(axes)))
 
 
-def with_view(eqn: Equation, side: int, recipe: Recipe | None, operands: Sequence[Any]) -> Any:
-    """The product, for a frozen weight. Raises `NoLayout` if its axes do not allow that."""
-    x, view, x_axes, w_axes = operands[1 - side], operands[side], *_both_axes(eqn, side)
-    factors = view.layout.axes()
-    batch, summed, free, groups = (join(factors[axis] for axis in axes) for axes in w_axes)
-    stored, rank = in_source_order(join(factors)), view.weight.ndim - 2
-    stack = [f for f in stored if f.axis < rank]
-    first, second = ([f for f in stored if f.axis == axis] for axis in (rank, rank + 1))
-    is_transposed = not (set(first) <= set(summed) and set(second) <= set(free))
-    k, n = (second, first) if is_transposed else (first, second)
-    if not (set(k) <= set(summed) and set(n) <= set(free)):
-        raise NoLayout
-    if w_axes.groups and list(groups) != stack:
-        raise NoLayout
-
-    # Factors serve as the labels of axes, and so do the positions of the activations' free axes.
-    rows, row_shape = x_axes.free, [x.shape[axis] for axis in x_axes.free]
-    x = x.transpose(x_axes.batch + rows + x_axes.summed)
-    x = x.reshape([*_lengths(batch), *row_shape, *_lengths(summed)])
-    leading = [] if w_axes.groups else stack
-    missing = [f for f in leading if f in free]  # Matrices that all take the same rows.
-    x = _arrange(
-        lax.broadcast(x, _lengths(missing)),
-        [*missing, *batch, *rows, *summed],
-        [*leading, *rows, *k],
-    )
-    x = x.reshape([size(leading), *row_shape, size(k)])
-
-    dtype, to_sum = eqn.outvars[0].aval.dtype, [i for i, f in enumerate(stack) if f in summed]
-    sizes = operands[2] if w_axes.groups else None
-    wide = at_least_f32(dtype) if to_sum else dtype
-    options = stacks.Options(is_transposed, recipe, precision_of(eqn), wide)
-    out = stacks.multiply(x, view, sizes, options)
-    out = out.reshape([*_lengths(leading), *row_shape, *_lengths(n)])
-    out = out.sum(to_sum).astype(dtype) if to_sum else out
-    kept = [f for f in leading if f not in summed]
-    out = _arrange(out, [*kept, *rows, *n], [*batch, *rows, *free])
-    return _as_result_of(eqn, side, out)
-
-
-def _both_axes(eqn: Equation, side: int) -> tuple[Axes, Axes]:
-    return axes_of(eqn, 1 - side), axes_of(eqn, side)
-
-
-def _weight_last(eqn: Equation, side: int) -> list[int]:
-    """The result's axes, in the order that they would have with the weight on the right."""
-    axes, left = list(range(eqn.outvars[0].aval.ndim)), axes_of(eqn, 0)
-    start, end = len(left.batch), len(left.batch + left.free)
-    return axes if side else axes[:start] + axes[end:] + axes[start:end]
-
-
-def _as_result_of(eqn: Equation, side: int, out: jax.Array) -> jax.Array:
-    """Shapes a result whose elements are in the order of `_weight_last`."""
-    axes, shape = _weight_last(eqn, side), eqn.outvars[0].aval.shape
-    return _arrange(out.reshape([shape[axis] for axis in axes]), axes, range(len(axes)))
+def _labelled(x: jax.Array, axes: Axes, labels: str) -> Labelled:
+    """`labels` are those of the batch axes, the contracted ones and the free ones."""
+    by_axis = dict(zip(axes.batch + axes.summed + axes.free, labels, strict=True))
+    return Labelled(x, "".join(by_axis[axis] for axis in range(x.ndim)))
 
 
 def _arrange(x: jax.Array, labels: Sequence[Hashable], wanted: Sequence[Hashable]) -> jax.Array:
@@ -106,8 +178,8 @@ def _as_matrix(x: jax.Array, *groups: Sequence[int]) -> jax.Array:
     return lax.transpose(x, [axis for group in groups for axis in group]).reshape(shape)
 
 
-def _as_stack(w: jax.Array, axes: Axes) -> tuple[jax.Array, bool]:
-    """`[G, K, N]`, or `[G, N, K]` if K is already last, and whether it is the latter."""
-    is_transposed = w.ndim - 1 in axes.summed
-    last_two = (axes.free, axes.summed) if is_transposed else (axes.summed, axes.free)
-    return _as_matrix(w, axes.batch + axes.groups, *last_two), is_transposed
+def _as_stack(w: jax.Array, axes: Axes) -> tuple[jax.Array, str]:
+    """`[G, K, N]`, or `[G, N, K]` if K is already last, and its labels."""
+    if w.ndim - 1 in axes.summed:
+        return _as_matrix(w, axes.batch + axes.groups, axes.free, axes.summed), "enk"
+    return _as_matrix(w, axes.batch + axes.groups, axes.summed, axes.free), "ekn"

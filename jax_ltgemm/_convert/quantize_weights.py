@@ -11,13 +11,16 @@ import jax.numpy as jnp
 from jax.sharding import NamedSharding, PartitionSpec
 
 from jax_ltgemm._api.formats import Format, freeze, parse_format, recipe_of
-from jax_ltgemm._convert import arguments
-from jax_ltgemm._convert.convert import check_function, trace_and_plan
+from jax_ltgemm._convert import arguments, roles, skipped
+from jax_ltgemm._convert.convert import check_function
 from jax_ltgemm._convert.equations import FLOATS
 from jax_ltgemm._convert.layout import Factor, Layout, NoLayout, join, size
-from jax_ltgemm._convert.plan import Use
+from jax_ltgemm._convert.plan import analyse
 from jax_ltgemm._convert.policy import Policy, Where, check_where
+from jax_ltgemm._convert.reasons import Reason
+from jax_ltgemm._convert.sites import Site
 from jax_ltgemm._convert.stored import StoredWeight
+from jax_ltgemm._convert.trace import trace
 from jax_ltgemm._convert.view import mesh_axes
 from jax_ltgemm._core.shapes import Shape
 from jax_ltgemm._fp8.recipe import Recipe
@@ -26,10 +29,6 @@ from jax_ltgemm._quantize.frozen import Frozen
 _Params = TypeVar("_Params")
 
 _HIDDEN_AXES = "it is reshaped, transferred or chosen in a way that hides its contracted axes"
-_PASSED_TO_LIBRARY = (
-    "quantize_weights leaves the arrays that fn passes to calls of jax_ltgemm as they are: {}. If "
-    "fn is a result of convert, pass the original function. Otherwise, use quantize or pack."
-)
 
 
 def quantize_weights(
@@ -50,50 +49,54 @@ def quantize_weights(
         example_args: Only their shapes and types matter, so a `jax.ShapeDtypeStruct` will do.
         format: A recipe, for FP8 with that recipe's scales; `"int8"`, with a scale for each output;
             or `"int4"`, as `pack` makes by default.
-        where: As for `convert`. The integer formats are not recipes, so `None` then picks all.
+        where: As for `convert`. With `None`, no format touches an output head, a router or a
+            low-rank adapter, and a recipe also spares weights with `n` or `k` below 512.
 
     Warns:
-        UserWarning: If no weight is picked, for each that stays as it is because its products
-            contract different axes, and if `fn` passes weights to calls of this library.
+        UserWarning: If no weight is picked, and for those that cannot be stored: their products
+            contract different axes, or `fn` computes with them first or gives them to this library.
     """
     check_function(fn)
     format = parse_format("format", format)
-    policy, uses = Policy(recipe_of(format), check_where(where)), collections.defaultdict(list)
-    arrays, signature, _ = arguments.flatten((params, *example_args), {})
-    by_name = dict(zip(signature.names, arrays, strict=True))
-    passed_to_library = set[str]()
+    policy = Policy(recipe_of(format), check_where(where), fuse=False)
+    arrays, structure = arguments.separate(((params, *example_args), {}))
+    by_name = dict(zip(structure.names, arrays, strict=True))
+    uses, verdicts = collections.defaultdict(list), collections.defaultdict(set)
+    complaints = list[str]()
 
     def find_uses(arrays: list[Any]) -> None:
-        _, findings = trace_and_plan(fn, signature, arrays, {0}, policy)
-        passed_to_library.update(findings.passed_to_library)
-        for use in findings.uses:
-            if not use.origin.is_frozen:
-                uses[id(by_name[use.origin.name])].append(use)  # Tied weights are one object.
+        traced = trace(fn, structure, arrays, frozenset({0}))
+        analysis = analyse(traced.program, traced.weights)
+        for site in (x for x in analysis.sites if not x.origin.is_frozen):
+            weight = id(by_name[site.origin.name])  # Tied weights are one object.
+            uses[weight].append(site)
+            verdicts[weight].add(
+                policy.why_not_picked(site.product, analysis.roles.get(roles.key(site)))
+            )
+        unused = {name for name, w in by_name.items() if id(w) not in uses}
+        complaints.extend(skipped.complaints(analysis, unused))
 
     jax.eval_shape(find_uses, arrays)
-    stored, picked = {}, [each for each in uses.values() if any(x.is_picked for x in each)]
-    missed = [
-        name
-        for name, w in by_name.items()
-        if name in passed_to_library and id(w) not in uses and not arguments.is_frozen(w)
-    ]
-    if missed:
-        others = f" and {len(missed) - 1} more" if missed[1:] else ""
-        warnings.warn(_PASSED_TO_LIBRARY.format(missed[0] + others), stacklevel=2)
-    elif not picked:
-        warnings.warn("quantize_weights picked no weight. Check `where`.", stacklevel=2)
-    for its_uses in picked:
-        name = its_uses[0].origin.name
+    # One use as a head, say, spares a weight. One that is merely small does not.
+    harmless = {Reason.SMALL, Reason.NOT_PICKED}
+    picked = [x for x, reasons in verdicts.items() if reasons - harmless == {None}]
+    if not (picked or complaints):
+        complaints.append("quantize_weights picked no weight. Check `where`.")
+    stored = {}
+    for weight in picked:
+        name = uses[weight][0].origin.name
         try:
-            stored[id(by_name[name])] = _store(by_name[name], its_uses, format)
+            stored[weight] = _store(by_name[name], uses[weight], format)
         except NoLayout as reason:
             why = str(reason) or _HIDDEN_AXES
-            warnings.warn(f"quantize_weights leaves {name} as it is: {why}.", stacklevel=2)
-    (params, *_), _, _ = signature.rebuild([stored.get(id(x), x) for x in arrays])
+            complaints.append(f"quantize_weights leaves {name} as it is: {why}.")
+    for complaint in complaints:
+        warnings.warn(complaint, stacklevel=2)
+    ((params, *_), _), _ = structure.join([stored.get(id(x), x) for x in arrays])
     return params
 
 
-class _Roles(NamedTuple):
+class _Axes(NamedTuple):
     """The factors of a weight, by the axis of `[..., K, N]` that they go to."""
 
     stack: list[Factor]
@@ -101,18 +104,18 @@ class _Roles(NamedTuple):
     n: list[Factor]
 
 
-def _store(w: Any, uses: Sequence[Use], format: Format) -> StoredWeight:
+def _store(w: Any, uses: Sequence[Site], format: Format) -> StoredWeight:
     dtype = jax.typeof(w).dtype
     if dtype not in FLOATS:
         raise NoLayout(f"its type is {dtype}")
     factors = _cut_at_strides(w.shape, uses)
-    roles, sharding = _assign_roles(factors, uses), _named_sharding(w)
+    axes, sharding = _assign_axes(factors, uses), _named_sharding(w)
     # An axis's mesh axes go to its outermost factor, and stay in force if that leads its group.
     spec = dict(enumerate(sharding.spec if sharding else ()))
     outermost = (x for x in factors if x.stride * x.length == w.shape[x.axis])
     names = {x: mesh_axes(spec[x.axis]) for x in outermost if spec.get(x.axis)}
-    groups = [[x] for x in roles.stack]
-    groups += [sorted(group, key=lambda x: x not in names) for group in (roles.k, roles.n)]
+    groups = [[x] for x in axes.stack]
+    groups += [sorted(group, key=lambda x: x not in names) for group in (axes.k, axes.n)]
 
     def as_matrices(w: jax.Array) -> jax.Array:
         w = w.reshape([x.length for x in factors]).transpose([*map(factors.index, join(groups))])
@@ -149,14 +152,14 @@ def _sharded(function: Callable[..., jax.Array], w: jax.Array, sharding: NamedSh
         return jax.jit(jax.sharding.auto_axes(function, axes=axes, out_sharding=sharding))(w)
 
 
-def _factors_of(use: Use, axes: Sequence[int] | None = None) -> tuple[Factor, ...]:
+def _factors_of(use: Site, axes: Sequence[int] | None = None) -> tuple[Factor, ...]:
     if use.origin.layout is None:
         raise NoLayout
     factors = use.origin.layout.axes()
     return join(factors if axes is None else (factors[axis] for axis in axes))
 
 
-def _cut_at_strides(shape: Shape, uses: Sequence[Use]) -> list[Factor]:
+def _cut_at_strides(shape: Shape, uses: Sequence[Site]) -> list[Factor]:
     """Splits the weight's axes wherever a product's view of them does."""
     factors, seen = [], join(map(_factors_of, uses))
     for axis, length in enumerate(shape):
@@ -168,10 +171,10 @@ def _cut_at_strides(shape: Shape, uses: Sequence[Use]) -> list[Factor]:
     return factors
 
 
-def _assign_roles(factors: Sequence[Factor], uses: Sequence[Use]) -> _Roles:
+def _assign_axes(factors: Sequence[Factor], uses: Sequence[Site]) -> _Axes:
     """What no product contracts or keeps as columns is stacked: layers, experts and the like."""
 
-    def covered(use: Use, axes: Sequence[int]) -> list[Factor]:
+    def covered(use: Site, axes: Sequence[int]) -> list[Factor]:
         parts = _factors_of(use, axes)
         return [
             x
@@ -179,9 +182,9 @@ def _assign_roles(factors: Sequence[Factor], uses: Sequence[Use]) -> _Roles:
             if any(y.axis == x.axis and y.stride <= x.stride < y.stride * y.length for y in parts)
         ]
 
-    k, *others = (covered(use, use.axes.summed) for use in uses)
+    k, *others = (covered(use, use.weight_axes.summed) for use in uses)
     if any(other != k for other in others):
         raise NoLayout("its products contract different axes")
-    free = [covered(use, use.axes.free) for use in uses]
+    free = [covered(use, use.weight_axes.free) for use in uses]
     n = [x for x in factors if all(x in each for each in free)]
-    return _Roles([x for x in factors if x not in k and x not in n], k, n)
+    return _Axes([x for x in factors if x not in k and x not in n], k, n)

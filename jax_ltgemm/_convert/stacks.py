@@ -1,22 +1,23 @@
 """Multiplies by the matrices that a view picks from a frozen weight's stack."""
 
+import dataclasses
 import functools
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
-from jax_ltgemm._api.linear import linear
-from jax_ltgemm._api.options import check_options
-from jax_ltgemm._api.ragged_dot import ragged_dot, ragged_product, run_ragged
+from jax_ltgemm._api.linear import Layer, apply_layer
+from jax_ltgemm._api.options import Options
+from jax_ltgemm._api.ragged_dot import ragged_product, run_ragged
+from jax_ltgemm._convert import reasons
 from jax_ltgemm._convert.view import View
 from jax_ltgemm._core.axes import Labelled
 from jax_ltgemm._core.dtypes import I32
-from jax_ltgemm._fp8.recipe import Recipe, check_weight
-from jax_ltgemm._quantize.frozen import Frozen
+from jax_ltgemm._fp8.recipe import check_weight
+from jax_ltgemm._quantize.frozen import Frozen, Weight
 from jax_ltgemm._ragged.groups import bounds_of
 from jax_ltgemm._sharding import meshes
 
@@ -25,25 +26,47 @@ from jax_ltgemm._sharding import meshes
 _FEW_ROWS, _FEW_ROWS_FOR_EACH = 64, 16
 
 
-class Options(NamedTuple):
-    is_transposed: bool  # The product contracts the weight's last axis.
-    recipe: Recipe | None
-    precision: Any
-    dtype: np.dtype
-
-
-def multiply(x: jax.Array, view: View, sizes: jax.Array | None, options: Options) -> jax.Array:
+def multiply(
+    x: jax.Array,
+    view: View,
+    sizes: jax.Array | None,
+    bias: jax.Array | None,
+    is_transposed: bool,
+    options: Options,
+) -> jax.Array:
     """Multiplies `x[G, ..., K]`, or groups of `sizes` rows of `x[0]`, by the view's G matrices.
 
-    The result's axes before N may be joined. Raises `NoLayout` if the view cuts groups.
+    With `is_transposed`, K is the weight's last axis. A bias needs G to be 1. The result's axes
+    before N may be joined. Raises `NoLayout` if the view cuts groups.
     """
-    product = _in_place if _stays_in_place(x, view) else _on_a_copy
-    return product(x, view, sizes, options)
+    in_place = _stays_in_place(x, view)
+    view = view if in_place else view.compact()
+    fits = _fits_recipe(view.weight.mT if is_transposed else view.weight, options)
+    options = options if fits else dataclasses.replace(options, recipe=None)
+    with reasons.noted(None if fits else reasons.Reason.OTHER_FORMAT):
+        return (_in_place if in_place else _on_a_copy)(is_transposed, options, x, bias, view, sizes)
+
+
+def multiply_groups(
+    rows: jax.Array, w: Weight, sizes: jax.Array, options: Options, labels: str = "ekn"
+) -> jax.Array:
+    sizes = meshes.gather(Labelled(sizes, "g"), "g").array
+    bounds = bounds_of(sizes, rows.shape[0], None, w.shape[0])
+    return run_ragged(ragged_product(rows, w, bounds, options, labels))
 
 
 def may_be_sharded(*trees: Any) -> bool:
     leaves = enumerate(jax.tree.leaves(trees))
     return meshes.may_be_sharded({str(index): Labelled(x, "") for index, x in leaves})
+
+
+def _fits_recipe(weight: Frozen, options: Options) -> bool:
+    try:
+        if options.recipe:
+            check_weight("The weight", weight, options.recipe)
+    except ValueError:
+        return False
+    return True
 
 
 def _stays_in_place(x: jax.Array, view: View) -> bool:
@@ -58,32 +81,43 @@ def _stays_in_place(x: jax.Array, view: View) -> bool:
     return isinstance(rows, int) and rows <= most
 
 
-def _on_a_copy(x: jax.Array, view: View, sizes: jax.Array | None, options: Options) -> jax.Array:
-    """Copies the view's part out of the weight, unless that is all of it."""
-    weight, recipe = _as_matrices(view.compact().weight, options)
-    precision, dtype = options.precision, options.dtype
-    dense = functools.partial(linear, recipe=recipe, precision=precision, out_dtype=dtype)
+def _on_a_copy(
+    is_transposed: bool, options: Options, x: jax.Array, bias: Any, view: View, sizes: Any
+) -> jax.Array:
+    """Multiplies by a view that is all of its weight."""
+    weight = _as_matrices(view.weight, is_transposed)
+
+    def dense(x: jax.Array, matrix: Frozen) -> jax.Array:
+        return apply_layer(x, Layer(matrix, bias), options)
+
     if sizes is None and len(x) == 1:
         return dense(x[0], jax.tree.map(lambda leaf: leaf.squeeze(0), weight))
     if sizes is None and may_be_sharded(x, weight):
         return jax.vmap(dense)(x, weight)  # A grouped product cannot shard its stack.
-    return ragged_dot(_as_rows(x), weight, _sizes(x, sizes), precision, dtype, recipe=recipe)
+    return multiply_groups(_as_rows(x), weight, _sizes(x, sizes), options)
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(3,))
-def _in_place(x: jax.Array, view: View, sizes: jax.Array | None, options: Options) -> jax.Array:
-    weight, recipe = _as_matrices(view.weight, options)
-    rows, sizes = _as_rows(x), _sizes(x, sizes)
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
+def _in_place(
+    is_transposed: bool, options: Options, x: jax.Array, bias: Any, view: View, sizes: Any
+) -> jax.Array:
+    weight, rows, sizes = _as_matrices(view.weight, is_transposed), _as_rows(x), _sizes(x, sizes)
     bounds = bounds_of(sizes, len(rows), None, len(sizes))[_count_before(view)]
-    checked = check_options(recipe=recipe, precision=options.precision, out_dtype=options.dtype)
-    return run_ragged(ragged_product(rows, weight, bounds, checked))
+    biases = None if bias is None else jax.lax.broadcast(bias, weight.shape[:1])
+    return run_ragged(ragged_product(rows, weight, bounds, options, bias=biases))
 
 
 @_in_place.defjvp
-def _in_place_jvp(options: Options, primals: Sequence[Any], tangents: Sequence[Any]) -> Any:
+def _in_place_jvp(
+    is_transposed: bool, options: Options, primals: Sequence[Any], tangents: Sequence[Any]
+) -> Any:
     """The input's gradient widens its weight, which must not be the whole stack."""
-    x, view, sizes = primals
-    return jax.jvp(lambda x: _as_rows(_on_a_copy(x, view, sizes, options)), [x], [tangents[0]])
+    view, sizes = primals[2].compact(), primals[3]
+
+    def on_a_copy(x: jax.Array, bias: Any) -> jax.Array:
+        return _as_rows(_on_a_copy(is_transposed, options, x, bias, view, sizes))
+
+    return jax.jvp(on_a_copy, primals[:2], tangents[:2])
 
 
 def _count_before(view: View) -> jax.Array:
@@ -95,17 +129,11 @@ def _count_before(view: View) -> jax.Array:
     return (places[None, :] < jnp.arange(math.prod(stack) + 1, dtype=I32)[:, None]).sum(1)
 
 
-def _as_matrices(weight: Frozen, options: Options) -> tuple[Frozen, Recipe | None]:
-    """The weight as `[G, K, N]`, and the recipe if the weight has its type and scales."""
+def _as_matrices(weight: Frozen, is_transposed: bool) -> Frozen:
+    """The weight as `[G, K, N]`."""
     count = math.prod(weight.shape[:-2])
     weight = jax.tree.map(lambda leaf: leaf.reshape(count, *leaf.shape[-2:]), weight)
-    weight = weight.mT if options.is_transposed else weight
-    try:
-        if options.recipe:
-            check_weight("The weight", weight, options.recipe)
-    except ValueError:
-        return weight, None
-    return weight, options.recipe
+    return weight.mT if is_transposed else weight
 
 
 def _as_rows(x: jax.Array) -> jax.Array:

@@ -32,7 +32,7 @@ class _Fields(NamedTuple):
     version: int = VERSION
 
 
-class StoredWeight(Frozen, _Fields):
+class StoredWeight(Frozen, _Fields):  # type: ignore[misc]
     """A weight in a few bits, with the original's `shape` and `dtype`. Its fields are private."""
 
     _children = 1

@@ -11,7 +11,8 @@ from jax.sharding import NamedSharding
 
 from jax_ltgemm._backends.record import Record, attach
 from jax_ltgemm._convert.equations import FLOATS, Equation
-from jax_ltgemm._convert.layout import NoLayout, clamp, follow
+from jax_ltgemm._convert.layout import NoLayout, clamp
+from jax_ltgemm._convert.moves import follow
 from jax_ltgemm._convert.view import View
 from jax_ltgemm._core.dtypes import as_weakly_typed
 from jax_ltgemm._sharding import meshes
@@ -23,7 +24,7 @@ def move(eqn: Equation, view: View, *indices: Any) -> list[View]:
         raise NoLayout
     sharding = eqn.params["sharding"] if eqn.primitive.name == "sharding_constraint" else None
     if isinstance(sharding, NamedSharding) and sharding.mesh.size > 1:
-        view = _constrain(view, sharding)
+        view = _constrain(view, sharding, eqn.outvars[0].aval)
     return [view.moved(layout) for layout in follow(view.layout, eqn, indices)]
 
 
@@ -53,16 +54,28 @@ def gather_rows(eqn: Equation, view: View, indices: jax.Array) -> jax.Array:
     return compute_as(eqn.outvars[0].aval, gather, view, jnp.asarray(indices))
 
 
+def resume(eqn: Equation, operands: Sequence[Any]) -> list[jax.Array]:
+    """Makes a deferred call of this library, with the frozen weights that its views stand for."""
+    call = eqn.params["call"]
+
+    def argument(index: int, value: Any) -> Any:
+        with contextlib.suppress(NoLayout):
+            if isinstance(value, View) and index in call.weights:
+                return value.plain()
+        return as_array(value, eqn.invars[index].aval, "a call of this library")
+
+    results = call.function(*(argument(*pair) for pair in enumerate(operands)))
+    pairs = zip(call.result_types, results, strict=True)
+    return [typed_as(aval, x.astype(aval.dtype)) for aval, x in pairs]
+
+
 def as_array(value: Any, aval: Any, use: str) -> Any:
     """Dequantises a view, and records for `explain` what needed that. Other values pass through."""
     if not isinstance(value, View):
         return value
-    weight = value.weight
-    dtypes = weight.code_type, str(weight.scale.dtype), str(aval.dtype)
-    reason = f"dequantises a frozen weight of shape {aval.shape} for {use}"
-    record = Record(0, weight.shape[-1], weight.shape[-2], 1, dtypes, "xla", reason=reason)
     array = compute_as(aval, lambda view: view.widen(aval.dtype).reshape(aval.shape), value)
-    return attach(record, [array])[0]
+    reason = f"dequantises a frozen weight of shape {aval.shape} for {use}"
+    return _with_note(array, value, aval, reason)
 
 
 def compute_as(aval: Any, function: Callable[..., jax.Array], *args: Any) -> jax.Array:
@@ -82,12 +95,24 @@ def typed_as(aval: Any, array: jax.Array) -> jax.Array:
     return as_weakly_typed(array) if aval.weak_type else array
 
 
-def _constrain(view: View, sharding: NamedSharding) -> View:
+def _constrain(view: View, sharding: NamedSharding, aval: Any) -> View:
     """A constraint is a hint, so one that would cut the weight's groups is dropped."""
     try:
         compact = view.compact()
         specs, _ = compact.split(sharding.spec, sharding.mesh)
     except NoLayout:
-        return view
+        (codes, *others), tree = jax.tree.flatten(view)
+        reason = f"drops the constraint {sharding.spec}, which would cut a frozen weight's groups"
+        return jax.tree.unflatten(
+            tree, [_with_note(lax.optimization_barrier(codes), view, aval, reason), *others]
+        )
     shardings = jax.tree.map(lambda spec: sharding.update(spec=spec), specs)
     return View(lax.with_sharding_constraint(compact.weight, shardings), compact.layout)
+
+
+def _with_note(array: jax.Array, view: View, aval: Any, reason: str) -> jax.Array:
+    """The array, with a record for `explain` about the view."""
+    weight = view.weight
+    dtypes = weight.code_type, str(weight.scale.dtype), str(aval.dtype)
+    record = Record(0, weight.shape[-1], weight.shape[-2], 1, dtypes, "xla", reason=reason)
+    return attach(record, [array])[0]

@@ -16,6 +16,8 @@ from jax_ltgemm._fp8.recipe import Recipe
 from jax_ltgemm._gemm import derivatives
 from jax_ltgemm._sharding import meshes
 
+_ADDENDS = "bias", "c"
+
 
 def apply_recipe(recipe: Recipe, problem: Problem, operands: Operands) -> Sequence[jax.Array]:
     """Multiplies activations `a` by weights `b`. Weights that come with a scale are frozen."""
@@ -45,6 +47,8 @@ def apply_recipe(recipe: Recipe, problem: Problem, operands: Operands) -> Sequen
         flat["bias"] = meshes.flatten(bias, present)
 
     out_groups = batch | {"m": groups["m"], "n": groups["n"]}
+    if "c" in operands:
+        flat["c"] = meshes.flatten(operands["c"], out_groups)
     partition = dict(problem.out_partition)
     flat_problem = meshes.with_out_partition(problem, meshes.merge_partition(partition, out_groups))
     flat_problem = dataclasses.replace(flat_problem, out_axes="".join(out_groups))
@@ -57,27 +61,31 @@ def apply_recipe(recipe: Recipe, problem: Problem, operands: Operands) -> Sequen
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
 def _layer(recipe: Recipe, problem: Problem, operands: Operands) -> list[jax.Array]:
     a, b = (passes.quantize_operand(recipe, problem, operands, name) for name in "ab")
-    return list(passes.forward(recipe, problem, a, b, operands.get("bias")))
+    return list(passes.forward(recipe, problem, a, b, subset(operands, *_ADDENDS)))
 
 
 @functools.partial(_layer.defjvp, symbolic_zeros=True)
 def _layer_jvp(
     recipe: Recipe, problem: Problem, primals: Sequence[Operands], tangents: Sequence[Operands]
 ) -> tuple[list[jax.Array], list[jax.Array]]:
-    (operands,), bias, nonzero = primals, primals[0].get("bias"), passes.nonzero(tangents[0])
+    (operands,), nonzero = primals, passes.nonzero(tangents[0])
     a = passes.quantize_operand(recipe, problem, operands, "a", save="b" in nonzero)
     b = passes.quantize_operand(recipe, problem, operands, "b", save="a" in nonzero)
 
     # z is the activation's argument. If there is an activation, only its tangent is used.
     affine = dataclasses.replace(problem, activation=None)
-    of_bias = functools.partial(passes.forward, recipe, affine, a, b)
-    if "bias" in nonzero:
-        (z,), terms = jax.jvp(of_bias, [bias], [nonzero["bias"]])
+    addends, moving = subset(operands, *_ADDENDS), subset(nonzero, *_ADDENDS)
+
+    def of_addends(varied: Operands) -> Sequence[jax.Array]:
+        return passes.forward(recipe, affine, a, b, {**addends, **varied})
+
+    if moving:
+        (z,), terms = jax.jvp(of_addends, [subset(addends, *moving)], [moving])
     else:
-        (z,), terms = of_bias(bias), []
+        (z,), terms = of_addends({}), []
     terms += passes.product_tangent(recipe, affine, operands, nonzero, a, {"b": b})
     z_tangent = sum(terms[1:], terms[0]) if terms else jnp.zeros_like(z)
     if problem.activation is None:
         return [z], [z_tangent]
-    forward = functools.partial(passes.forward, recipe, a=a, b=b, bias=bias)
+    forward = functools.partial(passes.forward, recipe, a=a, b=b, addends=addends)
     return derivatives.activation_jvp(forward, problem, z_tangent)

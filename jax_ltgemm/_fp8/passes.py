@@ -67,11 +67,9 @@ _in_place_of.defjvp(refuse_derivative)
 
 
 def forward(
-    recipe: Recipe, problem: Problem, a: Copies, b: Copies, bias: Labelled | None = None
+    recipe: Recipe, problem: Problem, a: Copies, b: Copies, addends: Operands | None = None
 ) -> Sequence[jax.Array]:
-    return multiply(
-        forward_problem(recipe, problem), a["k"], b["k"], {"bias": bias} if bias else {}
-    )
+    return multiply(forward_problem(recipe, problem), a["k"], b["k"], addends or {})
 
 
 def forward_problem(recipe: Recipe, problem: Problem) -> Problem:

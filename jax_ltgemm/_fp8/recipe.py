@@ -105,7 +105,7 @@ def check_weight(name: str, weight: Weight, recipe: Recipe, role: Role = "weight
             f'recipe="fp8_{recipe.scaling}". Pass recipe=None.'
         )
     if not isinstance(weight, Quantized):
-        return check_quantizable(name, weight)
+        return check_quantizable(name, weight)  # type: ignore[arg-type]
     # A weight is [K, N] and an activation is [M, K].
     tiles = block_of(recipe, role)[:: -1 if role == "weight" else 1]
     sizes = zip(weight.shape[-2:], tiles, strict=True)

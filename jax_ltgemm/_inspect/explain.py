@@ -12,8 +12,8 @@ import numpy as np
 from jax_ltgemm._api.run import OWN_SCOPES
 from jax_ltgemm._backends import devices
 from jax_ltgemm._backends.record import ATTRIBUTE, Record, attach, read, reporter
-from jax_ltgemm._convert import left_alone
-from jax_ltgemm._convert.rewrite import PRODUCT_NAME
+from jax_ltgemm._convert import reasons
+from jax_ltgemm._convert.emit import PRODUCT_NAME
 from jax_ltgemm._inspect.table import Table, tabulate
 from jax_ltgemm._sharding.automatic import OPERATION_ATTRIBUTE
 
@@ -112,15 +112,17 @@ def _attributes(op: Any) -> dict[str, str]:
 def _record_of(op: Any, scope: str) -> Record | None:
     """The record that lowering attached, or else that of a product which `convert` left alone."""
     if text := _attributes(op).get(ATTRIBUTE):
-        return dataclasses.replace(read(text), scope=_shorten(scope))
+        record = read(text)
+        reason = "; ".join(filter(None, [*reasons.notes_in(scope), record.reason]))
+        return dataclasses.replace(record, reason=reason, scope=_shorten(scope))
     # Where XLA runs one of our own products, its dot lies in our scope and has a record already.
-    record = None if _OWN_NAMES.search(scope) else left_alone.describe(op, scope)
-    return record and dataclasses.replace(record, scope=_shorten(scope.rpartition("/")[0]))
+    left = None if _OWN_NAMES.search(scope) else reasons.describe(op, scope)
+    return left and dataclasses.replace(left, scope=_shorten(scope.rpartition("/")[0]))
 
 
 def _shorten(scope: str) -> str:
     """Removes this library's own names from both ends of a name stack."""
-    scope = _OWN_NAMES.sub(r"\1", left_alone.without_scopes(scope))
+    scope = _OWN_NAMES.sub(r"\1", reasons.without_scopes(scope))
     return re.sub(r"^/jit\(explained_\w+\)", "", scope).strip("/")
 
 

@@ -38,7 +38,7 @@ class _Fields(NamedTuple):
     version: int = VERSION
 
 
-class Packed(Tiled, _Fields):
+class Packed(Tiled, _Fields):  # type: ignore[misc]
     """A weight `[..., K, N]` in 4 or 8 bits, which stands for `(codes - zero_point) * scale`.
 
     Make one with `pack`, `Packed.from_codes` or `checkpoints.load`, and shard it with `device_put`.

@@ -28,7 +28,7 @@ class _Fields(NamedTuple):
     transposed: bool = False
 
 
-class Quantized(Tiled, _Fields):
+class Quantized(Tiled, _Fields):  # type: ignore[misc]
     """An array in 8 bits, which stands for `data * scale`. A pytree with those two leaves.
 
     It has no arithmetic. `len`, iteration, indices and slices run along the first axis of a stack.

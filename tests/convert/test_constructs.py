@@ -1,5 +1,6 @@
 """`convert` enters JAX's constructs, and keeps what each of them means."""
 
+import contextlib
 import functools
 
 import jax
@@ -12,7 +13,7 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jax_ltgemm as lt
-from tests.support.converted import assert_same, everything, integers, notes, replaced, spec
+from tests.support.converted import assert_same, everything, integers, normal, notes, replaced, spec
 from tests.support.packed_oracle import packed, quantized
 
 
@@ -127,6 +128,105 @@ def test_it_works_under_vmap_and_forward_mode_and_around_grad():
     assert_same(*(jax.jit(functools.partial(transformed, x))() for x in (convert, lambda fn: fn)))
 
 
+@contextlib.contextmanager
+def option(name):
+    if name not in jax.config.values:
+        pytest.skip(f"this JAX has no {name}")
+    before = jax.config.values[name]
+    jax.config.update(name, True)
+    try:
+        yield
+    finally:
+        jax.config.update(name, before)
+
+
+def with_own_vjp(**options):
+    product = jax.custom_vjp(lambda w, x: x @ w)
+    product.defvjp(
+        lambda w, x: (x @ w, (w, x)),
+        lambda r, g: (jnp.einsum("...k,...n->kn", r[1], g), 3 * g @ r[0].T),
+        **options,
+    )
+    return product
+
+
+def with_own_jvp():
+    product = jax.custom_jvp(lambda w, x: x @ w)
+    product.defjvp(lambda p, t: (p[1] @ p[0], 2 * t[1] @ p[0] + p[1] @ t[0]))
+    return product
+
+
+def named_and_checkpointed():
+    return jax.checkpoint(lambda w, x: x @ checkpoint_name(w, "w"))
+
+
+@pytest.mark.parametrize(
+    ("name", "make"),
+    [
+        ("jax_remat3", named_and_checkpointed),
+        ("jax_custom_vjp3", with_own_vjp),
+        ("jax_custom_vjp3", functools.partial(with_own_vjp, optimize_remat=True)),
+        ("jax_custom_vjp3", lambda: jax.vmap(with_own_vjp(), (None, 0))),
+        ("jax_custom_jvp3", with_own_jvp),
+    ],
+)
+def test_the_next_forms_of_these_constructs_are_entered_too(name, make):
+    w, x = integers(16, 16), integers(4, 16)
+    with option(name):
+        fn = make()
+        converted = lt.convert(fn, where=everything)
+        assert len(replaced(converted, w, x)) == 1 and not notes(converted, w, x)
+        assert replaced(lambda *args: jax.vjp(converted, *args)[0], w, x)
+        assert_same(with_gradient(converted, 1)(w, x), with_gradient(fn, 1)(w, x))
+
+
+def with_own_vmap(w, x):
+    product = jax.custom_batching.custom_vmap(jnp.matmul)
+    product.def_vmap(lambda size, mapped, x, w: (x @ w, True))
+    return product(x, w)
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [with_own_vmap, lax.composite(lambda w, x: x @ w, "test.layer")],
+    ids=["vmap", "composite"],
+)
+def test_any_other_primitive_that_calls_a_program_is_entered(fn):
+    converted, args = lt.convert(fn, where=everything), (integers(16, 16), integers(4, 16))
+    assert len(replaced(converted, *args)) == 1 and not notes(converted, *args)
+    assert_same(converted(*args), jax.jit(fn)(*args))
+
+
+@pytest.mark.parametrize("optimize_remat", [False, True])
+def test_a_rule_has_one_value_with_and_without_grad(optimize_remat):
+    product, w, x = with_own_vjp(optimize_remat=optimize_remat), normal(512, 512), normal(8, 512)
+    converted = lt.convert(jax.checkpoint(product), "fp8_row")
+    for value in converted(w, x), with_gradient(converted, 1)(w, x)[0]:
+        np.testing.assert_allclose(value, lt.linear(x, w, recipe="fp8_row"), atol=1e-3)
+
+
+def test_a_custom_vjp_can_be_mapped_and_then_differentiated():
+    def mapped(fn):
+        return with_gradient(jax.vmap(fn, (None, 0)), 0)(integers(8, 8), integers(2, 4, 8))
+
+    assert_same(mapped(lt.convert(with_own_vjp(), where=everything)), mapped(with_own_vjp()))
+
+
+def test_a_custom_vjp_can_write_to_a_reference():
+    def backward(saved, cotangent):
+        w, total = saved
+        total[...] += cotangent.sum()
+        return None, cotangent @ w.T, None
+
+    product = jax.custom_vjp(lambda w, x, total: x @ w)
+    product.defvjp(lambda w, x, total: (x @ w, (w, total)), backward)
+    w, x, total = integers(8, 8), integers(4, 8), jax.new_ref(jnp.zeros(()))
+    converted = lt.convert(product, where=everything)
+    found = jax.grad(lambda x: converted(w, x, total).sum())(x)
+    np.testing.assert_array_equal(found, np.ones((4, 8)) @ w.T)
+    assert total[...] == 32
+
+
 def test_a_checkpoint_keeps_its_policy():
     def count(policy):
         layer = jax.checkpoint(lambda w, x: jnp.sin(x @ w).sum(), policy=policy)
@@ -153,8 +253,9 @@ def test_effects_and_references_are_kept():
     assert seen == [x.sum(), (x @ w[0]).sum()] and total[...] == 2
 
 
-def test_layers_under_jit_share_a_trace_only_if_they_are_converted_alike():
-    layer = jax.jit(lambda x, w: jnp.tanh(x @ w))
+@pytest.mark.parametrize("wrap", [jax.jit, jax.checkpoint])
+def test_layers_share_a_trace_only_if_they_are_converted_alike(wrap):
+    layer = wrap(lambda x, w: jnp.tanh(x @ w))
 
     def fn(weights, x):
         return functools.reduce(layer, weights, x)
@@ -222,6 +323,29 @@ def test_on_a_mesh_values_and_shardings_are_kept(kind):
         assert y.sharding.is_equivalent_to(z.sharding, y.ndim)
     for leaf in jax.tree.leaves(stored):
         assert leaf.addressable_shards[0].data.size == leaf.size // 2
+
+
+def test_a_weight_that_is_gathered_for_a_later_reduction_stays_one():
+    mesh = jax.make_mesh((2,), ("data",), (AxisType.Explicit,), devices=jax.devices("cpu")[:2])
+
+    @jax.shard_map(mesh=mesh, in_specs=P("data"), out_specs=P("data"))
+    def fn(w, x):
+        return x @ lax.all_gather(w, "data", tiled=True, to="reduced")
+
+    with jax.set_mesh(mesh):
+        w, x = jax.device_put((integers(32, 8), integers(4, 32)), P("data"))
+        converted = lt.convert(fn, where=everything)
+        assert len(replaced(converted, w, x)) == 1
+        assert_same(with_gradient(converted, 0)(w, x), with_gradient(fn, 0)(w, x))
+
+
+def test_a_constraint_that_would_cut_groups_is_reported():
+    mesh = jax.make_mesh((2,), ("model",), (AxisType.Auto,), devices=jax.devices("cpu")[:2])
+    converted = lt.convert(lambda w, x: x @ lax.with_sharding_constraint(w, P("model")))
+    (w, values), x = packed((48, 8), group_size=16), integers(4, 48)
+    with jax.set_mesh(mesh):
+        np.testing.assert_array_equal(converted(w, x), x @ values)
+        assert any("drops the constraint" in y.reason for y in lt.explain(converted, w, x))
 
 
 @pytest.mark.parametrize("transfer", ["all_gather", "device_put"])

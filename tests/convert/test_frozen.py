@@ -175,8 +175,10 @@ def test_a_frozen_weight_runs_without_a_recipe_that_does_not_fit_or_pick_it():
         return {name: x @ w for name, w in weights.items()}
 
     converted = lt.convert(fn, "fp8_row", where=lambda product: "spared" not in product.weight)
-    types = [x.dtypes[0] for x in lt.explain(converted, weights, spec(128, 512))]
-    assert types == ["bfloat16", "bfloat16", "float8_e4m3fn", "bfloat16"]
+    records = lt.explain(converted, weights, spec(128, 512))
+    assert [x.dtypes[0] for x in records] == ["bfloat16", "bfloat16", "float8_e4m3fn", "bfloat16"]
+    assert ["runs without the recipe" in x.reason for x in records] == [True, True, False, False]
+    assert records[3].reason.startswith("`where` did not pick it")
 
 
 def test_calls_of_this_library_keep_their_frozen_weights():
@@ -193,6 +195,75 @@ def test_calls_of_this_library_keep_their_frozen_weights():
 
     (w, values), x = packed((8, 8), group_size=16), integers(4, 8)
     np.testing.assert_array_equal(lt.convert(also_as_an_array)(w, x), x @ values + values[:4])
+
+
+def test_one_weight_that_must_be_an_array_does_not_widen_another():
+    def fn(w, x):
+        return lt.linear(x, w[0]) + lt.linear(x, w[1]) + x @ w[1]
+
+    (a, b), values = zip(packed((64, 32)), packed((64, 32), group_size=32), strict=True)
+    args = lt.convert(fn), (a, b), integers(4, 64)
+    assert [x.dtypes[1] for x in replaced(*args)] == ["uint4"] * 3 and not notes(*args)
+    np.testing.assert_array_equal(args[0](*args[1:]), args[2] @ (values[0] + 2 * values[1]))
+
+
+def library_calls(w, x):
+    """For `w[2, 32, 32]` and `x[4, 32]`."""
+    return [
+        lt.linear(x, w[0], activation=lambda z: z * 2),
+        jax.vmap(lambda row: lt.linear(row, w[1].T))(x),
+        jax.vmap(lt.linear, (None, 0))(x, w),
+        jax.grad(lambda x: lt.linear(x, w[0], activation="relu").sum())(x),
+        lt.mlp(x, w[0], None, w[1], None, activation="relu"),
+        lt.gated_mlp(x, w[0], w[1], w[0], activation="relu"),
+        lt.einsum("td,edh->teh", x, w),
+        lt.dot_general(x, w[0], (((1,), (0,)), ((), ()))),
+        lt.ragged_dot(x, w, np.array([1, 3])),
+        lt.moe(x, np.array([[0], [1], [1], [0]]), np.ones((4, 1)), w, w, w, activation="relu"),
+    ]
+
+
+def test_every_call_of_this_library_gets_its_frozen_weight_from_one_trace():
+    traces = []
+    converted = lt.convert(lambda w, x: traces.append(1) or library_calls(w, x))
+    w, x = packed((2, 32, 32), group_size=16)[0], integers(4, 32)
+    with jax.default_matmul_precision("highest"):
+        assert_same(converted(w, x), jax.jit(library_calls)(w, x))
+        assert {y.dtypes[1] for y in lt.explain(converted, w, x)} == {"uint4"}
+    assert len(traces) == 1
+
+
+@pytest.mark.parametrize("kind", ["int4", "int8"])
+def test_float16_activations_stay_float16(kind):
+    def fn(w, x):
+        return lax.scan(lambda x, w: (x @ w / 64, None), x, w)[0]
+
+    (w, values), x = KINDS[kind]((2, 32, 32)), integers(4, 32, dtype=np.float16)
+    found = lt.convert(fn)(w, x)
+    assert found.dtype == np.float16
+    assert relative_error(found, x @ values[0] @ values[1] / 64**2) < 2e-3
+
+
+def test_with_no_16_bit_argument_float16_scales_promote_neither_type():
+    w = packed((32, 32), group_size=16)[0]
+    w = w._replace(scale=w.scale.astype(jnp.float16))
+    converted = lt.convert(lambda w, x, dtype: x.astype(dtype) @ w)
+    for dtype in jnp.float16, jnp.bfloat16, jnp.float32:
+        assert converted(w, integers(4, 32), dtype).dtype == dtype
+
+
+def test_large_weights_that_are_changed_before_their_product_are_named():
+    def fn(params, tokens):
+        x = params["table"][tokens] + params["positions"]
+        x = x @ jnp.concatenate([params["q"], params["k"]], 1) @ (params["out"] * 0.5)
+        return (x @ x.T) @ x @ params["plain"]
+
+    shapes = {"table": (256, 128), "positions": (128, 128), "out": (256, 128)}
+    shapes |= dict.fromkeys(["q", "k", "plain"], (128, 128))
+    params = {name: spec(*shape) for name, shape in shapes.items()}
+    with pytest.warns(UserWarning, match="before their product") as caught:
+        lt.quantize_weights(fn, params, spec(128, dtype=jnp.int32), format="int4")
+    assert re.findall(r"'(\w+)'", str(caught[0].message)) == ["q", "k", "out"]
 
 
 def test_weights_that_a_converted_function_hides_are_not_skipped_silently():

@@ -160,7 +160,10 @@ def test_values_gradients_and_optimiser_steps(name, recipe, least, most):
 @each_model
 def test_serving_in_int8(name):
     fn, params, count = model(name)
-    stored, converted = lt.quantize_weights(fn, params, format="int8"), lt.convert(fn)
+    stored, converted = (
+        lt.quantize_weights(fn, params, format="int8", where=everything),
+        lt.convert(fn),
+    )
     assert type(stored) is type(params)
     assert 0.001 < relative_error(converted(stored), original(name)[0]) < 0.02
     assert len(replaced(converted, stored)) == count

@@ -120,14 +120,15 @@ NO_WEIGHT = ["left alone: neither operand is a weight"] * 2
 
 def test_a_recipe_spares_routers_and_the_head_but_not_a_wide_hidden_layer():
     args = lt.convert(language_model, "fp8_row"), PARAMS, spec(32, 512)
-    assert [(x.n, x.k, x.scope) for x in replaced(*args)] == [
-        (16384, 512, "block"),
-        (512, 16384, "block"),
+    up, down, head = replaced(*args)
+    assert [(x.n, x.k, x.scope, x.dtypes[0]) for x in (up, down)] == [
+        (16384, 512, "block", "float8_e4m3fn"),
+        (512, 16384, "block", "float8_e4m3fn"),
     ]
+    assert head.dtypes[0] == "bfloat16" and head.reason.startswith("the recipe spares the output")
     assert notes(*args) == [
         *NO_WEIGHT,
         "left alone: the recipe spares products with n or k below 512",
-        "left alone: the recipe spares the output head",
         "left alone: both operands are weights",
     ]
 
@@ -150,14 +151,15 @@ def test_in_a_loop_a_product_feeds_the_next_step_but_a_head_stays_a_head():
         return lax.scan(step, (hidden, 0), length=2)[0]
 
     args = lt.convert(decode, "fp8_row"), PARAMS, spec(4, 16384)
-    assert [x.n for x in replaced(*args)] == [512, 16384]
-    assert notes(*args) == ["left alone: the recipe spares the output head"]
+    assert [x.n for x in replaced(*args) if x.dtypes[0] == "float8_e4m3fn"] == [512, 16384]
+    assert replaced(*args)[-1].reason.startswith("the recipe spares the output head")
 
 
 def test_without_a_recipe_only_what_we_run_faster_is_replaced():
     args = lt.convert(language_model), PARAMS, spec(4096, 512)
-    assert [(x.n, x.padded) for x in replaced(*args)] == [(16385, ("n",))]
-    assert sum("XLA is as fast" in note for note in notes(*args)) == 3
+    found = [(x.n, x.fused, x.padded) for x in replaced(*args)]
+    assert found == [(16384, ("gelu",), ()), (16385, (), ("n",))]
+    assert sum("XLA is as fast" in note for note in notes(*args)) == 2
     (record,) = lt.explain(lt.convert(lambda w, x: w @ x), spec(8, 16), spec(16, 4))
     assert (record.m, record.n, record.k, record.implementation) == (4, 8, 16, "xla")
 
@@ -256,6 +258,7 @@ def test_it_exports_with_a_symbolic_batch():
         (lambda: lt.convert("fp8_row"), TypeError, "Pass a function"),
         (lambda: lt.convert(jnp.dot, "fp8"), ValueError, "recipe is 'fp8'"),
         (lambda: lt.convert(jnp.dot, where="mlp"), TypeError, "where is 'mlp'"),
+        (lambda: lt.convert(jnp.dot, fuse="bias"), TypeError, "fuse is 'bias'"),
         (lambda: lt.convert(jnp.dot, argnums=0.5), TypeError, "argnums is 0.5"),
         (lambda: lt.convert(jnp.dot, argnums=2)(1, 2), TypeError, "2 positional"),
         (lambda: lt.quantize_weights({}, jnp.dot, format="int4"), TypeError, "Pass a function"),

@@ -1,5 +1,6 @@
-"""Why a product stays in XLA. The reason travels to `explain` as a name scope around it."""
+"""Why `convert` treated a product as it did. A reason travels to `explain` as a name scope."""
 
+import contextlib
 import enum
 import math
 import re
@@ -18,13 +19,22 @@ class Reason(enum.Enum):
     NOT_PICKED = "`where` did not pick it"
     SMALL = "the recipe spares products with n or k below 512"
     OUTPUT_HEAD = "the recipe spares the output head"
+    ROUTER = "the recipe spares products that feed a softmax or a choice, as a router does"
+    ADAPTER = "the recipe spares low-rank adapters"
+    CACHE = "the recipe spares attention's cached values"
+    COTANGENT = "its input is a cotangent, so each row gets a scale of its own"
+    OTHER_FORMAT = (
+        "it runs without the recipe, as the weight is not stored with the recipe's scales"
+    )
+    CUT_GROUPS = "it runs without the recipe, as its weight is frozen and had to be dequantised"
     AS_FAST = "with no recipe XLA is as fast, and can fuse its neighbours"
     OPTIONS = "this library has no product of these types, axes or precision"
     OWN_RULE = "it is in the function's own derivative rule"
     NOT_ENTERED = "it is inside a construct that convert cannot enter"
 
 
-_SCOPE = re.compile(rf"/?left_in_xla_({'|'.join(x.name.lower() for x in Reason)})(\.T)?")
+_NAMES = "|".join(reason.name.lower() for reason in Reason)
+_LEFT, _NOTED = re.compile(rf"/?left_in_xla_({_NAMES})(\.T)?"), re.compile(rf"/?noted_({_NAMES})")
 # The lowered products, and the attribute of each that lists its axes.
 _DIMENSIONS = {
     "stablehlo.dot_general": "dot_dimension_numbers",
@@ -32,17 +42,27 @@ _DIMENSIONS = {
 }
 
 
-def scope(reason: Reason, weight_is_lhs: bool = False) -> Any:
+def left_alone(reason: Reason, weight_is_lhs: bool = False) -> Any:
+    """The scope around products that stay in XLA."""
     return jax.named_scope(f"left_in_xla_{reason.name.lower()}{'.T' if weight_is_lhs else ''}")
 
 
+def noted(reason: Reason | None) -> Any:
+    """The scope around a product that runs in this library, but not with the recipe as given."""
+    return jax.named_scope(f"noted_{reason.name.lower()}") if reason else contextlib.nullcontext()
+
+
+def notes_in(name_stack: str) -> list[str]:
+    return [Reason[name.upper()].value for name in dict.fromkeys(_NOTED.findall(name_stack))]
+
+
 def without_scopes(name_stack: str) -> str:
-    return _SCOPE.sub("", name_stack)
+    return _NOTED.sub("", _LEFT.sub("", name_stack))
 
 
 def describe(op: Any, name_stack: str) -> Record | None:
-    """The record of a lowered operation, if it is a product within a `scope`."""
-    attribute, scopes = _DIMENSIONS.get(op.operation.name), _SCOPE.findall(name_stack)
+    """The record of a lowered operation, if it is a product that was `left_alone`."""
+    attribute, scopes = _DIMENSIONS.get(op.operation.name), _LEFT.findall(name_stack)
     if not (attribute and scopes):
         return None
     name, weight_is_lhs = scopes[-1]

@@ -2,38 +2,38 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.custom_derivatives import SymbolicZero
 from jax.extend import source_info_util
 from jax.extend.core import Literal
 from jax.sharding import Sharding
 
-from jax_ltgemm._convert import equations, left_alone, products, values
-from jax_ltgemm._convert.equations import Equation
-from jax_ltgemm._convert.layout import NoLayout, is_move
-from jax_ltgemm._convert.left_alone import Reason
-from jax_ltgemm._convert.plan import Enter, Leave, Plan, Replace, Step
+from jax_ltgemm._convert import constructs, reasons, rules, values
+from jax_ltgemm._convert.equations import Equation, bind, name_of
+from jax_ltgemm._convert.layout import NoLayout
+from jax_ltgemm._convert.moves import is_move
+from jax_ltgemm._convert.plan import Enter, Leave, Plan, Replace, Resume, Skip, Step
 from jax_ltgemm._convert.values import as_array
 from jax_ltgemm._convert.view import View
 
 # An array, or a View of a frozen weight.
 Value = Any
-# The name of the jitted function around each replaced product, which `explain` hides.
+# The name of the jitted function around each replaced site, which `explain` hides.
 PRODUCT_NAME = "ltgemm_converted"
 
 
-class Rewriter:
+class Emitter:
     def __init__(self) -> None:
-        # Equal products share a trace. So do layers under `jit`, as long as their plans are equal.
-        self._jitted: dict[Any, Callable[..., Any]] = {}
+        # JAX traces, differentiates and lowers a function once, however often it is called. Equal
+        # sites share a function, and so do layers under `jit` or `checkpoint` with equal plans.
+        self._shared: dict[Hashable, Callable[..., Any]] = {}
 
     def run(self, program: Any, plan: Plan, *inputs: Value) -> list[Value]:
-        jaxpr, constants = equations.opened(program)
+        jaxpr, constants = constructs.opened(program)
         known = dict(zip((*jaxpr.constvars, *jaxpr.invars), (*constants, *inputs), strict=True))
         steps, outer = dict(plan), source_info_util.current_name_stack()
 
@@ -41,49 +41,53 @@ class Rewriter:
             return var.val if isinstance(var, Literal) else known[var]
 
         for index, eqn in enumerate(jaxpr.eqns):
-            source = eqn.source_info
-            names = outer + source.name_stack
-            with source_info_util.user_context(source.traceback, name_stack=names), eqn.ctx.manager:
-                results = self._apply(eqn, steps.get(index), list(map(read, eqn.invars)))
+            if isinstance(step := steps.get(index), Skip):
+                continue
+            first = jaxpr.eqns[step.first] if isinstance(step, Replace) else eqn
+            traceback, names = first.source_info.traceback, outer + first.source_info.name_stack
+            with source_info_util.user_context(traceback, name_stack=names), first.ctx.manager:
+                if isinstance(step, Replace):
+                    results: Sequence[Value] = [self._site(step, read)]
+                else:
+                    results = self._apply(eqn, step, list(map(read, eqn.invars)))
             known.update(zip(eqn.outvars, results, strict=True))
         return list(map(read, jaxpr.outvars))
 
     def run_to_arrays(self, program: Any, plan: Plan, *inputs: Value) -> list[jax.Array]:
         results = self.run(program, plan, *inputs)
-        return _as_arrays(results, equations.opened(program)[0].outvars, "a result")
+        return _as_arrays(results, constructs.opened(program)[0].outvars, "a result")
+
+    def _site(self, step: Replace, read: Callable[[Any], Value]) -> jax.Array:
+        def site(inputs: dict[str, Value]) -> jax.Array:
+            return step.call(**inputs)
+
+        site.__name__ = PRODUCT_NAME
+        if step.call not in self._shared:
+            self._shared[step.call] = jax.jit(site)
+        inputs = {name: as_array(read(x), x.aval, "an operand") for name, x in step.arrays.items()}
+        with reasons.noted(step.reason):
+            return self._shared[step.call](
+                inputs | {name: read(x) for name, x in step.weights.items()}
+            )
 
     def _apply(self, eqn: Equation, step: Step | None, operands: list[Value]) -> Sequence[Value]:
-        name = eqn.primitive.name
-        if isinstance(step, Replace):
-            return [self._product(eqn, step, operands)]
         if isinstance(step, Enter):
-            rebuild = self._rule if name in equations.RULES else getattr(self, f"_{name}")
-            results, untouched = rebuild(eqn, step, operands), _untouched_views(eqn, operands)
+            results = getattr(self, f"_{constructs.kind_of(eqn)}")(eqn, step, operands)
+            untouched = _untouched_views(eqn, operands)
             return [untouched.get(index, x) for index, x in enumerate(results)]
+        if isinstance(step, Resume):
+            return values.resume(eqn, operands)
         if operands and isinstance(operands[0], View):
             with contextlib.suppress(NoLayout):
                 if is_move(eqn):
                     return values.move(eqn, *operands)
-                if name == "gather":
+                if eqn.primitive.name == "gather":
                     return [values.gather_rows(eqn, *operands)]
-        operands = _as_arrays(operands, eqn.invars, name)
+        operands = _as_arrays(operands, eqn.invars, name_of(eqn))
         if isinstance(step, Leave):
-            with left_alone.scope(step.reason, step.weight_is_lhs):
-                return _bind(eqn, operands)
-        return _bind(eqn, operands)
-
-    def _product(self, eqn: Equation, step: Replace, operands: list[Value]) -> jax.Array:
-        """Under `jit`, JAX differentiates and lowers it once for all the layers that have it."""
-        types = tuple(var.aval for var in (*eqn.invars, *eqn.outvars))
-        key = eqn.primitive, tuple(eqn.params.items()), types, step
-        if key not in self._jitted:
-
-            def product(*operands: Value) -> jax.Array:
-                return _multiply(eqn, step, operands)
-
-            product.__name__ = PRODUCT_NAME
-            self._jitted[key] = jax.jit(product)
-        return self._jitted[key](*operands)
+            with reasons.left_alone(step.reason, step.weight_is_lhs):
+                return bind(eqn, operands)
+        return bind(eqn, operands)
 
     def _jit(self, eqn: Equation, step: Enter, operands: list[Value]) -> Sequence[Value]:
         params = eqn.params
@@ -92,33 +96,43 @@ class Rewriter:
             for name in ("in_shardings", "out_shardings")
         )
         ins = tuple(None if isinstance(x, View) else y for x, y in zip(operands, ins, strict=True))
-        key = params["jaxpr"], params["name"], params["inline"], step, ins, outs
-        if key not in self._jitted:
+        key = step, params["name"], params["inline"], ins, outs
+        if key not in self._shared:
 
             def body(*inputs: Value) -> tuple[Value, ...]:
                 run = self.run_to_arrays if any(outs) else self.run
-                return tuple(run(params["jaxpr"], step.plans[0], *inputs))
+                return tuple(run(*step.bodies[0], *inputs))
 
             body.__name__ = params["name"]
             shardings: dict[str, Any] = {"in_shardings": ins, "out_shardings": outs}
             given = {name: x for name, x in shardings.items() if any(x)}
-            self._jitted[key] = jax.jit(body, inline=params["inline"], **given)
-        return self._jitted[key](*operands)
+            self._shared[key] = jax.jit(body, inline=params["inline"], **given)
+        return self._shared[key](*operands)
 
     def _remat2(self, eqn: Equation, step: Enter, operands: list[Value]) -> Sequence[Value]:
-        params = eqn.params
-        body = functools.partial(self.run, params["jaxpr"], step.plans[0])
+        params = {"prevent_cse": True, "differentiated": False, **constructs.params_of(eqn)}
+        body = self._shared.setdefault(step, functools.partial(self.run, *step.bodies[0]))
         if params["differentiated"]:
             # This is a backward pass already. Only a barrier keeps it apart from the forward one.
             return body(
                 *(lax.optimization_barrier(operands) if params["prevent_cse"] else operands)
             )
-        options = {"prevent_cse": params["prevent_cse"], "policy": params["policy"]}
+        options: dict[str, Any] = {name: params[name] for name in ("prevent_cse", "policy")}
         return jax.checkpoint(body, **options)(*operands)
+
+    def _inline(self, eqn: Equation, step: Enter, operands: list[Value]) -> Sequence[Value]:
+        return self.run(*step.bodies[0], *operands)
+
+    def _call(self, eqn: Equation, step: Enter, operands: list[Value]) -> Sequence[Value]:
+        """Keeps a primitive that we know nothing else about, and swaps the program in it."""
+        types = (var.aval for var in constructs.opened(step.bodies[0][0])[0].invars)
+        program = jax.make_jaxpr(self._bodies(step)[0])(*types)
+        operands = _as_arrays(operands, eqn.invars, name_of(eqn))
+        return bind(eqn, operands, **{str(constructs.called_parameter(eqn)): program})
 
     def _scan(self, eqn: Equation, step: Enter, operands: list[Value]) -> Sequence[Value]:
         """A frozen weight is not scanned: the body gets its whole stack, and the step's index."""
-        constant, carried, scanned = equations.scan_parts(eqn)
+        constant, carried, scanned = constructs.scan_parts(eqn)
         program, carry = eqn.params["jaxpr"], _Carry(eqn, operands, carried)
         stacks = [
             x if isinstance(x, View) and _can_pick(x) else as_array(x, var.aval, "scan")
@@ -135,8 +149,8 @@ class Rewriter:
                 for x, item in zip(stacks, items, strict=True)
             ]
             inputs = *operands[constant], *carry.fill(state), *items
-            results, count = self.run(program, step.plans[0], *inputs), len(state)
-            stacked = equations.opened(program)[0].outvars[count:]
+            results, count = self.run(*step.bodies[0], *inputs), len(state)
+            stacked = constructs.opened(program)[0].outvars[count:]
             return carry.strip(results[:count]), _as_arrays(results[count:], stacked, "a result")
 
         arrays = [None if isinstance(x, View) else x for x in stacks]
@@ -144,8 +158,8 @@ class Rewriter:
         return [*state, *stacked]
 
     def _while(self, eqn: Equation, step: Enter, operands: list[Value]) -> Sequence[Value]:
-        for_test, for_body, carried = equations.while_parts(eqn)
-        test, body = zip(equations.bodies_of(eqn), step.plans, strict=True)
+        for_test, for_body, carried = constructs.while_parts(eqn)
+        test, body = step.bodies
         carry = _Carry(eqn, operands, carried)
         return lax.while_loop(
             lambda state: self.run_to_arrays(*test, *operands[for_test], *carry.fill(state))[0],
@@ -154,7 +168,7 @@ class Rewriter:
         )
 
     def _cond(self, eqn: Equation, step: Enter, operands: list[Value]) -> Sequence[Value]:
-        branches = self._bodies(eqn, step)
+        branches = self._bodies(step)
         if platforms := eqn.params.get("branches_platforms"):
             pairs = zip(platforms, branches, strict=True)
             by_name = {name: branch for names, branch in pairs for name in names or ["default"]}
@@ -175,7 +189,7 @@ class Rewriter:
 
         def body(*shards: Any) -> tuple[jax.Array, ...]:
             views = (View(x, layouts[i]) if i in layouts else x for i, x in enumerate(shards))
-            return tuple(self.run_to_arrays(params["jaxpr"], step.plans[0], *views))
+            return tuple(self.run_to_arrays(*step.bodies[0], *views))
 
         return jax.shard_map(
             body,
@@ -186,35 +200,22 @@ class Rewriter:
             check_vma=params["check_vma"],
         )(*inputs)
 
-    def _rule(self, eqn: Equation, step: Enter, operands: list[Value]) -> Sequence[Value]:
-        """Keeps a `custom_jvp` or a `custom_vjp`: linearises it, and converts the forward half."""
+    def _custom_jvp_call(
+        self, eqn: Equation, step: Enter, operands: list[Value]
+    ) -> Sequence[Value]:
         if all(isinstance(x, View) for x in operands):
-            return self.run(eqn.params["call_jaxpr"], step.plans[0], *operands)
-        converted = jax.custom_jvp(self._bodies(eqn, step)[0])
+            return self._inline(eqn, step, operands)
 
-        @functools.partial(converted.defjvp, symbolic_zeros=True)
-        def _(primals: Sequence[Value], tangents: Sequence[Any]) -> tuple[Any, Any]:
-            moving = [i for i, x in enumerate(tangents) if not isinstance(x, SymbolicZero | View)]
+        def run(program: Any, inputs: Sequence[Value]) -> list[jax.Array]:
+            return self.run_to_arrays(program, step.replan(program), *inputs)
 
-            def forward(*inputs: jax.Array) -> tuple[Any, Any]:
-                def original(*arrays: jax.Array) -> Sequence[jax.Array]:
-                    given = dict(zip(moving, arrays, strict=True))
-                    return list(_bind(eqn, [given.get(i, x) for i, x in enumerate(inputs)]))
+        keep = rules.keep_jvp if name_of(eqn) == "custom_jvp_call" else rules.keep_vjp
+        return keep(eqn, self._bodies(step)[0], run)(*operands)
 
-                return jax.linearize(original, *(inputs[i] for i in moving))
+    _custom_vjp_call = _custom_jvp_call
 
-            trace = jax.make_jaxpr(forward, return_shape=True)
-            program, shapes = trace(*(var.aval for var in eqn.invars))
-            leaves = self.run_to_arrays(program, step.replan(program), *primals)
-            results, derivative = jax.tree.unflatten(jax.tree.structure(shapes), leaves)
-            with left_alone.scope(Reason.OWN_RULE):
-                return results, derivative(*(tangents[i] for i in moving))
-
-        return converted(*operands)
-
-    def _bodies(self, eqn: Equation, step: Enter) -> list[Callable[..., list[jax.Array]]]:
-        pairs = zip(equations.bodies_of(eqn), step.plans, strict=True)
-        return [lambda *xs, pair=pair: self.run_to_arrays(*pair, *xs) for pair in pairs]
+    def _bodies(self, step: Enter) -> list[Callable[..., list[jax.Array]]]:
+        return [lambda *xs, body=body: self.run_to_arrays(*body, *xs) for body in step.bodies]
 
 
 class _Carry:
@@ -236,24 +237,8 @@ def _untouched_views(eqn: Equation, operands: Sequence[Value]) -> dict[int, View
     """The construct's results that are frozen operands. Their dequantised copies are dead code."""
     if not any(isinstance(x, View) for x in operands):
         return {}
-    pairs = equations.passed_through(eqn).items()
+    pairs = constructs.passed_through(eqn).items()
     return {i: operands[j] for i, j in pairs if isinstance(operands[j], View)}
-
-
-def _multiply(eqn: Equation, step: Replace, operands: Sequence[Value]) -> jax.Array:
-    aval, recipe = eqn.outvars[0].aval, step.recipe
-    if isinstance(operands[step.side], View):
-        with contextlib.suppress(NoLayout):
-            with_view = functools.partial(products.with_view, eqn, step.side, recipe)
-            return values.compute_as(aval, with_view, operands)
-        recipe = None
-    operands = _as_arrays(operands, eqn.invars, "a product that cuts its groups")
-    return values.typed_as(aval, products.with_array(eqn, step.side, recipe, operands))
-
-
-def _bind(eqn: Equation, operands: Sequence[Any]) -> Sequence[jax.Array]:
-    results = eqn.primitive.bind(*operands, **eqn.primitive.get_bind_params(eqn.params))
-    return results if eqn.primitive.multiple_results else [results]
 
 
 def _as_arrays(operands: Sequence[Value], variables: Sequence[Any], use: str) -> list[jax.Array]:

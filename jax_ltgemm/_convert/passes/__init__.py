@@ -1,0 +1,12 @@
+"""The passes of `convert`, in the order in which they run.
+
+A pass takes all the program's sites, and returns sites that compute the same values. It may absorb
+a node only if no other site has, and a value that it hides must have no other user.
+"""
+
+from collections.abc import Callable
+
+from jax_ltgemm._convert.passes.epilogue import fuse_epilogues
+from jax_ltgemm._convert.sites import Site
+
+PASSES: tuple[Callable[[list[Site]], list[Site]], ...] = (fuse_epilogues,)

@@ -1,0 +1,112 @@
+"""Small random programs of products and elementwise work, for the passes of `convert`.
+
+A program is a list of blocks, each of which maps `x[ROWS, WIDTH]` to an array of that shape. A new
+pass adds the patterns that it fuses, and their near misses, to `AFTER` or `BLOCKS`.
+"""
+
+import functools
+import math
+import random
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+# Equal, so that a bias along the wrong axis is still a valid program.
+ROWS = WIDTH = 16
+
+_straight_through = jax.custom_jvp(jax.nn.relu)
+_straight_through.defjvp(lambda primals, tangents: (jax.nn.relu(*primals), *tangents))
+
+
+def _almost_gelu(z):
+    return z * (0.5 * (1 + jnp.tanh(math.sqrt(2 / math.pi) * (z + 0.2 * z**3))))
+
+
+# Each takes the input and a weight `w[WIDTH, WIDTH]`.
+PRODUCTS = {
+    "matmul": lambda x, w: x @ w,
+    "weight first": lambda x, w: (w @ x.T).T,
+    "mapped": lambda x, w: jax.vmap(lambda row: w @ row)(x),
+    "heads": lambda x, w: jnp.einsum("td,dnh->tnh", x, w.reshape(WIDTH, 2, -1)).reshape(x.shape),
+    "joined": lambda x, w: jnp.einsum(
+        "tnh,nhd->td", x.reshape(ROWS, 2, -1), w.reshape(2, -1, WIDTH)
+    ),
+    "batched": lambda x, w: (x.reshape(2, ROWS, -1) @ w.reshape(2, -1, WIDTH)[..., :8]).reshape(
+        x.shape
+    ),
+    "grouped": lambda x, w: lax.ragged_dot(x, jnp.expand_dims(w, 0), jnp.array([ROWS - 3])),
+}
+
+# Each takes the value so far, a vector, and an earlier value of the program.
+AFTER = {
+    "bias": lambda z, b, earlier: z + b[None],
+    "bias first": lambda z, b, earlier: jnp.broadcast_to(b, z.shape) + z,
+    "bias by head": lambda z, b, earlier: (z.reshape(2, -1, 2, 8) + b.reshape(1, 1, 2, 8)).reshape(
+        z.shape
+    ),
+    "residual": lambda z, b, earlier: earlier + z,
+    "relu": lambda z, b, earlier: jax.nn.relu(z),
+    "gelu": lambda z, b, earlier: jax.nn.gelu(z),
+    "silu": lambda z, b, earlier: jax.nn.silu(z),
+    "jitted gelu": lambda z, b, earlier: jax.jit(jax.nn.gelu)(z),
+    "transpose": lambda z, b, earlier: z.T,
+    # Near misses.
+    "bias along rows": lambda z, b, earlier: z + b[:, None],
+    "part of a bias": lambda z, b, earlier: (z.reshape(-1, 8) + b[None, :8]).reshape(z.shape),
+    "minus bias": lambda z, b, earlier: z - b[None],
+    "doubled": lambda z, b, earlier: z + z,
+    "gate": lambda z, b, earlier: z * earlier,
+    "erf": lambda z, b, earlier: jax.nn.gelu(z, approximate=False),
+    "other constant": lambda z, b, earlier: _almost_gelu(z),
+    "silu of two values": lambda z, b, earlier: earlier * jax.nn.sigmoid(z),
+    "own derivative": lambda z, b, earlier: _straight_through(z),
+    "stop_gradient": lambda z, b, earlier: lax.stop_gradient(z),
+}
+_FUSABLE = list(AFTER)[: list(AFTER).index("bias along rows")]
+
+# Each runs a layer, which takes its parameters and `x`.
+BLOCKS = {
+    "in line": lambda layer, params, x: layer(params, x),
+    "jit": lambda layer, params, x: jax.jit(layer)(params, x),
+    "checkpoint": lambda layer, params, x: jax.checkpoint(layer)(params, x),
+    "scan": lambda layer, params, x: lax.scan(lambda x, _: (layer(params, x), None), x, length=2)[
+        0
+    ],
+    "cond": lambda layer, params, x: lax.cond(jnp.isnan(x[0, 0]), lambda _, x: x, layer, params, x),
+}
+
+
+def random_program(seed):
+    """A function of a list of `(w, b)` and of `x`, the length of that list, and a description."""
+    rng = random.Random(seed)
+
+    def random_layer():
+        steps = []
+        for _ in range(rng.randint(1, 2)):
+            after = [
+                rng.choice(rng.choice([_FUSABLE, list(AFTER)])) for _ in range(rng.randint(1, 4))
+            ]
+            steps += [rng.choice(["matmul", rng.choice(list(PRODUCTS))]), *after]
+        # Each step may read an earlier value, and one of those may also be part of the result.
+        reading = [(name, rng.randint(0, index)) for index, name in enumerate(steps)]
+        return reading, rng.randint(0, 8)
+
+    blocks = [(rng.choice(list(BLOCKS)), *random_layer()) for _ in range(rng.randint(1, 2))]
+
+    def program(params, x):
+        for own, (block, steps, also) in zip(params, blocks, strict=True):
+            x = BLOCKS[block](functools.partial(_layer, steps, also), own, x)
+        return x
+
+    return program, len(blocks), blocks
+
+
+def _layer(steps, also, params, x):
+    (w, b), values = params, [x]
+    for name, earlier in steps:
+        z = values[-1]
+        values.append(
+            PRODUCTS[name](z, w) if name in PRODUCTS else AFTER[name](z, b, values[earlier])
+        )
+    return values[-1] - values[also] / 2 if also < len(steps) else values[-1]
