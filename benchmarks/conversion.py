@@ -1,11 +1,13 @@
 """Models written with `jnp.einsum`, under `convert`, against themselves and against `linear`."""
 
 import functools
+import itertools
 import statistics
 import time
 from collections.abc import Callable, Collection, Iterator
 from typing import Any, NamedTuple
 
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -47,15 +49,42 @@ LLAMA = Block(models.WIDTH, models.HIDDEN, models.QUERY_HEADS, models.KEY_HEADS,
 # Each block that is trained, and the least that its speedup should be under each recipe.
 TRAINED = {LLAMA: {"fp8_tensor": 1.42, None: 0.98}, Block(256, 1024, 4, 2, 64): {None: 0.98}}
 FORMATS = {"int4": None, "fp8_row": "fp8_row"}  # What each format is decoded with.
-_DECODING_TARGET, _LOWERING_TARGET = 0.95, 2
+_DENSE_TARGET, _DECODING_TARGET, _LOWERING_TARGET = 0.97, 0.95, 2
 
 
 def report(peers: Collection[str], profile: bool) -> Iterator[str]:
     """The lines of a table. Each speedup is the peer's time over ours, with its target."""
     yield "| Under `convert` | Time (us) | Peer | Speedup |\n|---|--:|---|---|"
+    yield from dense_rows(8192, 3072, 768)
     for block, targets in TRAINED.items():
         yield from training_rows(block, (2, models.SEQUENCE), targets, profile)
     yield from decoding_rows(LLAMA, 32, 16, profile)
+
+
+def dense_rows(m: int, n: int, k: int) -> Iterator[str]:
+    """Flax's `Dense` and GELU with no recipe. Each `jit` has several, to hide its dispatch."""
+    model = nn.Sequential([nn.Dense(n, dtype=BF16), nn.gelu])
+    inputs = [
+        (normal(i, (k, n), k**-0.5), normal(8 + i, (n,)), normal(16 + i, (m, k))) for i in range(8)
+    ]
+
+    def in_flax(apply: Callable[..., Any], w: jax.Array, bias: jax.Array, x: jax.Array) -> Any:
+        return apply({"params": {"layers_0": {"kernel": w, "bias": bias}}}, x)
+
+    layers: dict[str, Callable[..., jax.Array]] = {
+        "ours": functools.partial(in_flax, lt.convert(model.apply)),
+        "XLA": functools.partial(in_flax, model.apply),
+        "`linear`": lambda w, bias, x: lt.linear(x, w, bias, activation="gelu"),
+    }
+    steps = {
+        name: jitted(lambda xs, f=f: [f(*x) for x in xs], inputs) for name, f in layers.items()
+    }
+    check("Dense under convert", steps["ours"].start()[0], _results(steps["XLA"])[0], 0.01)
+    times = medians(steps, rounds=21)
+    title = f"Flax's Dense and GELU, {m} x {n} x {k} | {times['ours'] / len(inputs):.1f}"
+    yield f"| {title} | XLA | {times['XLA'] / times['ours']:.2f} |"
+    speedup = against_target(times["`linear`"] / times["ours"], _DENSE_TARGET)
+    yield f"| {title} | `linear` | {speedup} |"
 
 
 def training_rows(
@@ -65,6 +94,7 @@ def training_rows(
     arguments = _weights(block), x, cotangent
     plain = functools.partial(_layer, jnp.einsum, _attend)
     layers = {"XLA": plain} | {str(recipe): lt.convert(plain, recipe) for recipe in targets}
+    layers |= {f"unfused {x}": lt.convert(plain, x, fuse=False) for x in targets if x}
     steps = {name: jitted(functools.partial(_step, f), *arguments) for name, f in layers.items()}
     wanted = _results(steps["XLA"])
     for recipe in targets:
@@ -75,6 +105,8 @@ def training_rows(
     for recipe, target in targets.items():
         ours, title = times[str(recipe)], f"A block of width {block.width}, {recipe or 'no recipe'}"
         yield f"| {title} | {ours:.0f} | XLA | {against_target(times['XLA'] / ours, target)} |"
+        if unfused := times.get(f"unfused {recipe}"):
+            yield f"| {title} | {ours:.0f} | `fuse=False` | {unfused / ours:.2f} |"
         yield from profile_rows(steps[str(recipe)]) if profile else ()
 
 
@@ -114,33 +146,40 @@ def decoding_rows(block: Block, layers: int, sequences: int, profile: bool) -> I
 
 def lowering_report(layers: int = 48, rounds: int = 3) -> str:
     """Times the tracing and lowering of unrolled layers. It needs no GPU."""
-
-    def loss(each: list[Weights], x: jax.Array) -> jax.Array:
-        attend = functools.partial(jax.nn.dot_product_attention, is_causal=True)
-        return functools.reduce(lambda x, w: _layer(jnp.einsum, attend, w, x), each, x).sum()
-
     weights = {name: jax.ShapeDtypeStruct(shape, BF16) for name, shape in LLAMA.shapes().items()}
     x = jax.ShapeDtypeStruct((2, models.SEQUENCE, LLAMA.width), BF16)
+    attend = functools.partial(jax.nn.dot_product_attention, is_causal=True)
+    plain = functools.partial(_layer, jnp.einsum, attend)
 
-    def seconds(function: Callable[..., Any]) -> float:
+    def seconds(function: Callable[..., Any], count: int) -> float:
         jax.clear_caches()
-        start = time.perf_counter()
-        jax.jit(function).trace([weights] * layers, x).lower(lowering_platforms=("cuda",))
-        return time.perf_counter() - start
+        start = time.process_time()
+        jax.jit(function).trace([weights] * count, x).lower(lowering_platforms=("cuda",))
+        return time.process_time() - start
 
-    def ratio(transform: Callable[..., Any], recipe: str | None) -> float:
-        pair = transform(lt.convert(loss, recipe)), transform(loss)
-        return statistics.median(seconds(pair[0]) / seconds(pair[1]) for _ in range(rounds))
+    def ratio(layer: Any, transform: Any, recipe: str | None, count: int) -> str:
+        def loss(each: list[Weights], x: jax.Array) -> jax.Array:
+            return functools.reduce(lambda x, w: layer(w, x), each, x).sum()
 
-    ratios = (
-        f"{ratio(transform, recipe):.2f} for the {name} with {recipe or 'no recipe'}"
-        for name, transform in (("forward pass", lambda f: f), ("gradient", jax.grad))
-        for recipe in (None, "fp8_tensor")
-    )
-    return (
-        f"Tracing and lowering {layers} layers under convert, over the original's time: "
-        f"{', '.join(ratios)} (target: at most {_LOWERING_TARGET})."
-    )
+        def once() -> float:
+            return seconds(transform(lt.convert(loss, recipe)), count) / seconds(
+                transform(loss), count
+            )
+
+        turns = [once() for _ in range(rounds if count == layers else 1)]
+        return f"{statistics.median(turns):.2f}"
+
+    lines = [
+        f"Tracing and lowering under convert, over the original's (at most {_LOWERING_TARGET}):",
+        "| Layers | Forward | With `fp8_tensor` | Gradient | With `fp8_tensor` |",
+        "|---|--:|--:|--:|--:|",
+    ]
+    for count in layers, 10 * layers:
+        for name, layer in ("", plain), (", checkpointed", jax.checkpoint(plain)):
+            transforms = itertools.product((lambda f: f, jax.grad), (None, "fp8_tensor"))
+            cells = (ratio(layer, transform, recipe, count) for transform, recipe in transforms)
+            lines.append(f"| {count}{name} | {' | '.join(cells)} |")
+    return "\n".join(lines)
 
 
 def _layer(product: Callable[..., jax.Array], attend: Any, w: Weights, x: jax.Array) -> jax.Array:
