@@ -1,6 +1,7 @@
 """`Product`: one call, with its types decided and its `Problem` built, ready to be run."""
 
 import dataclasses
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -26,7 +27,7 @@ from jax_ltgemm._core.dtypes import (
     at_least_f32,
 )
 from jax_ltgemm._core.precision import FP8_PRESETS, Precision, for_scaled_operands, under_recipe
-from jax_ltgemm._core.problem import Operands, Problem, Purpose
+from jax_ltgemm._core.problem import FACTORS, Operands, Problem, Purpose
 
 Arrays = Mapping[str, jax.Array]
 # The factors that were given as Python numbers, by name. They are compiled into the program.
@@ -114,7 +115,7 @@ def make_product(
         precision=precision,
         implementation=options.implementation,
         tuning=options.tuning,
-        alpha=numbers.get("alpha", 1.0) * numbers.get("a_scale", 1.0) * numbers.get("b_scale", 1.0),
+        alpha=_joint_factor(numbers, epilogue_dtype),
         beta=numbers.get("beta", 1.0),
         out_scale=numbers.get("out_scale", 1.0),
         activation=options.activation if isinstance(options.activation, Activation) else None,
@@ -122,6 +123,24 @@ def make_product(
         weight_only=weight_only,
     )
     return Product(problem, operands, options, weak_type)
+
+
+def _joint_factor(numbers: Numbers, dtype: np.dtype) -> complex:
+    """The one number that stands for `alpha` and the scales that are Python numbers."""
+    factors = {name: numbers[name] for name in FACTORS if numbers.get(name, 1) != 1}
+    joint = math.prod(factors.values(), start=1.0)
+    limits = np.finfo(at_least_f32(dtype))
+    are_ordinary = all(0 < abs(factor) < math.inf for factor in factors.values())
+    if (
+        len(factors) > 1
+        and are_ordinary
+        and not float(limits.tiny) <= abs(joint) <= float(limits.max)
+    ):
+        raise ValueError(
+            f"{' * '.join(factors)} is {joint}, which is outside the range of {limits.dtype}. "
+            "Multiply one of them into its operand, or into the result."
+        )
+    return joint
 
 
 def _promote(a: jax.Array, b: jax.Array) -> tuple[np.dtype, np.dtype]:

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+import jax_ltgemm as lt
 from tests.support.oracle import (
     BF16,
     C64,
@@ -209,3 +210,12 @@ def test_an_integer_epilogue_is_exact_beyond_float32(gemm):
 )
 def test_int8_with_anything_more_gives_float32(gemm, extra):
     assert check(gemm, **operands(4, 8, 16, I8), **extra).dtype == F32
+
+
+@pytest.mark.parametrize("scale", [1e-25, 1e25])
+def test_numbers_whose_product_leaves_float32_are_refused(scale):
+    x = np.full((2, 2), 4, F32)
+    with pytest.raises(ValueError, match=r"a_scale \* b_scale is .* outside the range of float32"):
+        lt.gemm(x, x, a_scale=scale, b_scale=scale)
+    found = lt.gemm(x, x, a_scale=scale, b_scale=scale, alpha=1 / scale)
+    np.testing.assert_allclose(found, 32 * scale, rtol=1e-6)
