@@ -1,12 +1,7 @@
 """Applies an activation that has no row in the table, but is a function of the caller's."""
 
-import contextlib
-import dis
 import functools
-import inspect
-import numbers
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,11 +9,6 @@ import numpy as np
 
 from jax_ltgemm._core.activations import Activation, Elementwise
 from jax_ltgemm._core.dtypes import COMPLEX
-
-_STATELESS = Activation, jax.Array, np.ndarray, np.dtype, numbers.Number, str, type(None)
-_STATELESS_PACKAGES = "jax", "jaxlib", "numpy", "math"
-# With these instructions, a function could store a value where `is_stateless` does not look.
-_OPAQUE = "STORE_GLOBAL", "STORE_DEREF", "STORE_ATTR", "MAKE_FUNCTION", "IMPORT_NAME"
 
 
 def apply_function(activation: Elementwise, z: jax.Array) -> jax.Array:
@@ -41,43 +31,32 @@ def saving_little(
 
     The function works in float32, so its intermediates take twice the memory of plain JAX's.
     """
-    if any(isinstance(array, jax.core.Tracer) for array in arrays):
-        # Tracing fails if the function needs concrete values or has no derivative. Any other error
-        # is raised again by the call below.
-        with contextlib.suppress(Exception):
-            if is_stateless(activation) and _checkpoint_helps(function, arrays):
-                return jax.checkpoint(function, prevent_cse=False)(*arrays)
+    is_traced = any(isinstance(array, jax.core.Tracer) for array in arrays)
+    if is_traced and is_known_pure(activation) and _checkpoint_helps(function, arrays):
+        return jax.checkpoint(function, prevent_cse=False)(*arrays)
     return function(*arrays)
 
 
-def is_stateless(value: Any, depth: int = 4) -> bool:
-    """Whether a function can reach nothing but JAX, arrays and numbers. In doubt, it is not.
+def is_known_pure(activation: Elementwise | None) -> bool:
+    """Whether it is a named activation, or a function of JAX's with at most some options bound.
 
-    `jax.checkpoint` traces a function on its own. A tracer would leak from that if the function
+    `jax.checkpoint` traces a function on its own. A tracer would leak from any other function that
     stored one, as in a list or with Flax's `sow`.
     """
-    module = value.__name__ if inspect.ismodule(value) else getattr(value, "__module__", None)
-    if isinstance(value, functools.partial):
-        reached = [value.func, *value.args, *value.keywords.values()]
-    elif isinstance(value, _STATELESS) or str(module).partition(".")[0] in _STATELESS_PACKAGES:
-        return True
-    elif inspect.isfunction(value):
-        instructions = list(dis.Bytecode(value))
-        if any(each.opname in _OPAQUE for each in instructions):
-            return False
-        names = {each.argval for each in instructions if each.opname == "LOAD_GLOBAL"}
-        reached = [value.__globals__[name] for name in names & value.__globals__.keys()]
-        reached += [cell.cell_contents for cell in value.__closure__ or ()]
-        reached += [*(value.__defaults__ or ()), *(value.__kwdefaults__ or {}).values()]
-    else:
-        return False
-    return depth > 0 and all(is_stateless(each, depth - 1) for each in reached)
+    if isinstance(activation, functools.partial):
+        options = *activation.args, *activation.keywords.values()
+        return is_known_pure(activation.func) and not any(map(callable, options))
+    package = str(getattr(activation, "__module__", None)).partition(".")[0]
+    return isinstance(activation, Activation | None) or package == "jax"
 
 
 def _checkpoint_helps(function: Callable[..., jax.Array], arrays: Sequence[jax.Array]) -> bool:
-    """Whether the backward pass would otherwise save more, and no effect would happen twice."""
-    saved = jax.make_jaxpr(lambda *arrays: jax.vjp(function, *arrays)[1])(*arrays)
+    """Whether the backward pass would otherwise save more than the function's arguments."""
+    try:
+        saved = jax.make_jaxpr(lambda *arrays: jax.vjp(function, *arrays)[1])(*arrays)
+    except NotImplementedError:
+        return False  # JAX has no derivative for it, so there is no backward pass.
     without, with_it = (
         sum(x.size * x.dtype.itemsize for x in xs) for xs in (saved.out_avals, arrays)
     )
-    return not saved.effects and without > with_it
+    return without > with_it

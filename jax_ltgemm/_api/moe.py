@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from jax_ltgemm._api.custom_activation import apply_function, is_stateless
+from jax_ltgemm._api.custom_activation import apply_function, is_known_pure
 from jax_ltgemm._api.deferred import deferrable
 from jax_ltgemm._api.options import Options, check_options
 from jax_ltgemm._api.ragged_dot import as_integers, ragged_product, run_ragged
@@ -113,7 +113,7 @@ def _moe(
     # The sorted tokens and the hidden array are large and cheap, so the backward pass remakes them.
     policy = jax.checkpoint_policies.save_only_these_names(reference.PROJECTION, fp8.WEIGHT_COPY)
     apply: Callable[..., jax.Array] = functools.partial(_apply_experts, options)
-    if is_stateless(options.activation):
+    if is_known_pure(options.activation):
         apply = jax.checkpoint(apply, policy=policy)
     return apply(sorting, x, weights, *matrices)
 

@@ -280,8 +280,18 @@ def test_checkify_reports_a_nan_in_a_gradient():
     assert "nan" in error.get()
 
 
+OWN_SILU = jax.checkpoint(lambda z: z * jax.nn.sigmoid(z))
+
+
 @pytest.mark.parametrize(
-    "activation", [jax.nn.silu, jax.nn.mish, jax.nn.leaky_relu, lambda z: z * jax.nn.sigmoid(z)]
+    "activation",
+    [
+        jax.nn.silu,
+        jax.nn.mish,
+        jax.nn.leaky_relu,
+        functools.partial(jax.nn.gelu, approximate=False),
+        OWN_SILU,
+    ],
 )
 def test_a_callable_activation_keeps_no_more_than_plain_jax(activation):
     def kept_bytes(layer):
@@ -290,7 +300,14 @@ def test_a_callable_activation_keeps_no_more_than_plain_jax(activation):
         return sum(each.size * each.dtype.itemsize for each in jax.tree.leaves(kept))
 
     ours = kept_bytes(functools.partial(lt.linear, activation=activation))
-    assert ours <= kept_bytes(lambda x, w: activation(x @ w)) and ours < 4.2 * 512 * 256
+    unwrapped = activation.__wrapped__ if activation is OWN_SILU else activation
+    assert ours <= kept_bytes(lambda x, w: unwrapped(x @ w)) and ours < 4.2 * 512 * 256
+
+
+def test_a_function_of_jax_needs_no_derivative_to_be_an_activation():
+    x, from_one = np.eye(2, dtype=np.float32), functools.partial(jnp.nextafter, 1.0)
+    found = jax.jit(functools.partial(lt.linear, activation=from_one))(x, x)
+    np.testing.assert_array_equal(found, np.nextafter(np.float32(1), x))
 
 
 def test_an_activation_may_have_parameters_of_its_own():
