@@ -19,8 +19,8 @@ from benchmarks.data import normal
 from jax_ltgemm._api.linear import Layer, layer_product
 from jax_ltgemm._api.options import check_options
 from jax_ltgemm._backends import devices
-from jax_ltgemm._backends.cublaslt import CUBLASLT
 from jax_ltgemm._backends.cublaslt.call import TARGET
+from jax_ltgemm._backends.cublaslt.plan import plan as plan_for_cublaslt
 
 _ROUNDS, _SHAPES = 10, 1000  # In each round.
 _RUNS = 18  # Enough for each call to be kept as a graph.
@@ -55,7 +55,7 @@ def _run_shapes(indices: range) -> None:
             m, n = 1 + index % 200, 8 * (1 + index // 200)
             a, b = (jnp.zeros(shape, jnp.bfloat16) for shape in ((m, 64), (64, n)))
             product = layer_product(a, Layer(b), check_options())
-            plan = CUBLASLT.plan(product.problem, product.operands, devices.current_device())
+            plan = plan_for_cublaslt(product.problem, product.operands, devices.current_device())
             buffers = {**plan.call.operands, **plan.call.results}
             attributes = plan.call.attributes() | {"may_time": np.int64(index % 20 == 0)}
             jax.ffi.ffi_call(TARGET, list(buffers.values()), has_side_effect=True)(**attributes)

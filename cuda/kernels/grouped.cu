@@ -1,4 +1,4 @@
-// The grouped matrix product for Hopper. `jax_ltgemm/_backends/grouped/call.py` documents the
+// The grouped matrix product for Hopper. `jax_ltgemm/_backends/grouped.py` documents the
 // buffers.
 //
 //   Ragged rows:  out[rows of g] = epilogue(a[rows of g] @ b[g])     forward, and input gradient

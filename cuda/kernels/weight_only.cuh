@@ -1,4 +1,4 @@
-// What the two weight-only kernels share. `jax_ltgemm/_backends/weight_only/call.py` documents
+// What the two weight-only kernels share. `jax_ltgemm/_backends/weight_only.py` documents
 // their buffers. For each group of rows, they compute
 //
 //   out = ACTIVATION(x @ ((codes - zero) * scale) * factor + bias)

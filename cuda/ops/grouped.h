@@ -1,5 +1,5 @@
 // The FFI handler of the grouped product, which is the host side of `kernels/grouped.cu`.
-// `jax_ltgemm/_backends/grouped/call.py` documents its buffers and attributes.
+// `jax_ltgemm/_backends/grouped.py` documents its buffers and attributes.
 #pragma once
 
 #include "runtime/ffi.h"

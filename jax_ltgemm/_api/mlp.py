@@ -5,7 +5,6 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 from jax import lax
 from jax.custom_derivatives import SymbolicZero
 from jax.sharding import NamedSharding, PartitionSpec
@@ -16,8 +15,8 @@ from jax_ltgemm._api.deferred import deferrable
 from jax_ltgemm._api.linear import Layer, apply_layer, check_input, check_layer, layer_product
 from jax_ltgemm._api.options import Options, check_options
 from jax_ltgemm._api.run import run
-from jax_ltgemm._core.activations import Activation, ActivationLike, Elementwise
-from jax_ltgemm._core.dtypes import BF16, F16, F32, I32, SIXTEEN_BIT, as_weakly_typed, at_least_f32
+from jax_ltgemm._core.activations import Activation, ActivationLike, Elementwise, gated
+from jax_ltgemm._core.dtypes import BF16, F16, F32, I32, SIXTEEN_BIT, as_weakly_typed
 from jax_ltgemm._core.problem import Implementation
 from jax_ltgemm._core.tuning import Tuning
 from jax_ltgemm._fp8.recipe import RecipeLike
@@ -199,14 +198,6 @@ def _can_share_a_product(options: Options, x: jax.Array, gate: Weight, up: Weigh
 
 
 def _gate(activation: Elementwise | None, up: jax.Array, gate: jax.Array) -> jax.Array:
-    """`activation(gate) * up` in plain JAX, computed in at least float32 and rounded once."""
-
-    def gated(up: jax.Array, gate: jax.Array) -> jax.Array:
-        dtype, out_dtype = at_least_f32(up.dtype, gate.dtype), jnp.result_type(up, gate)
-        factor = (
-            apply_function(activation, gate.astype(dtype)) if activation else gate.astype(dtype)
-        )
-        return (factor * up.astype(dtype)).astype(dtype if out_dtype == I32 else out_dtype)
-
-    hidden = saving_little(activation, gated, up, gate)
+    function = activation and functools.partial(apply_function, activation)
+    hidden = saving_little(activation, functools.partial(gated, function), up, gate)
     return as_weakly_typed(hidden) if all(jax.typeof(x).weak_type for x in (up, gate)) else hidden

@@ -13,6 +13,7 @@ from jax_ltgemm._api.custom_activation import apply_function, is_known_pure
 from jax_ltgemm._api.deferred import deferrable
 from jax_ltgemm._api.options import Options, check_options
 from jax_ltgemm._api.ragged_dot import as_integers, ragged_product, run_ragged
+from jax_ltgemm._core import grouped
 from jax_ltgemm._core.activations import Activation, ActivationLike
 from jax_ltgemm._core.axes import Labelled
 from jax_ltgemm._core.checks import as_array, check_quantizable
@@ -20,7 +21,7 @@ from jax_ltgemm._core.dtypes import BF16, COMPLEX, F16, at_least_f32
 from jax_ltgemm._core.problem import Implementation
 from jax_ltgemm._fp8.recipe import RecipeLike, check_weight
 from jax_ltgemm._quantize.frozen import Frozen, Weight, as_weight
-from jax_ltgemm._ragged import fp8, groups, reference
+from jax_ltgemm._ragged import fp8, groups
 from jax_ltgemm._ragged.permute import collect, permute, spread
 from jax_ltgemm._sharding import meshes
 
@@ -111,7 +112,7 @@ def _moe(
     sorting = groups.sort_by_group(jnp.where(valid, experts, count).ravel(), count)
     weights = jnp.where(valid, weights.astype(at_least_f32(x.dtype)), 0)
     # The sorted tokens and the hidden array are large and cheap, so the backward pass remakes them.
-    policy = jax.checkpoint_policies.save_only_these_names(reference.PROJECTION, fp8.WEIGHT_COPY)
+    policy = jax.checkpoint_policies.save_only_these_names(grouped.PROJECTION, fp8.WEIGHT_COPY)
     apply: Callable[..., jax.Array] = functools.partial(_apply_experts, options)
     if is_known_pure(options.activation):
         apply = jax.checkpoint(apply, policy=policy)
@@ -167,4 +168,4 @@ def _weighted_gate(
         both = dataclasses.replace(up, operands={**up.operands, **more})
         return run_ragged(both.with_problem(hidden_activation=activation))
     function = activation and functools.partial(apply_function, activation)
-    return reference.scaled_gate(function, run_ragged(up), run_ragged(gate), row_weights)
+    return grouped.weighted_gate(function, run_ragged(up), run_ragged(gate), row_weights)

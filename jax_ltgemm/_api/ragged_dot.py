@@ -14,6 +14,7 @@ from jax_ltgemm._api.dot_general import as_gemm_operands, lax_result, plain_dot,
 from jax_ltgemm._api.options import Options, check_options
 from jax_ltgemm._api.product import Product, make_product
 from jax_ltgemm._api.run import run
+from jax_ltgemm._core import grouped
 from jax_ltgemm._core.activations import ActivationLike
 from jax_ltgemm._core.axes import Labelled, check_lengths
 from jax_ltgemm._core.checks import as_array, as_operand, check_flags
@@ -24,7 +25,7 @@ from jax_ltgemm._quantize.array_like import compute_sharded
 from jax_ltgemm._quantize.frozen import Frozen, Weight, as_weight, with_weight
 from jax_ltgemm._quantize.packed import Packed, reorder
 from jax_ltgemm._quantize.quantized import Quantized, as_scaled
-from jax_ltgemm._ragged import groups, reference
+from jax_ltgemm._ragged import groups
 from jax_ltgemm._sharding import meshes
 
 
@@ -150,7 +151,7 @@ def ragged_product(
 def run_ragged(product: Product) -> jax.Array:
     (out,) = run(product)
     if product.custom_activation:
-        return groups.zero_outside_groups(out, product.operands["bounds"].array)
+        return grouped.zero_outside_groups(out, product.operands["bounds"].array)
     return out
 
 
@@ -158,7 +159,7 @@ def _in_stored_order(lhs: jax.Array, orders: jax.Array, bounds: jax.Array) -> ja
     """Gives each row the order in which its own group's weight is stored."""
 
     def order_of_each_row(orders: jax.Array, bounds: jax.Array) -> jax.Array:
-        return orders.take(groups.group_of_each_row(bounds, len(lhs)), 0, mode="clip")
+        return orders.take(grouped.group_of_each_row(bounds, len(lhs)), 0, mode="clip")
 
     spec = jax.typeof(lhs).sharding.spec
     return reorder(lhs, compute_sharded(spec, order_of_each_row, orders, bounds), 1)
@@ -222,4 +223,4 @@ def _with_other_types(
         implementation=None,
         tuning=None,
     )
-    return reference.by_tiles(dot, problem, operands)[0]
+    return grouped.by_tiles(dot, problem, operands)[0]

@@ -15,7 +15,7 @@ from jax_ltgemm._backends import record, select
 from jax_ltgemm._core.activations import Elementwise
 from jax_ltgemm._core.dtypes import as_weakly_typed, saturating_cast
 from jax_ltgemm._core.problem import Evaluate, Operands, Problem
-from jax_ltgemm._core.reference import amax, expose_to_checkify
+from jax_ltgemm._core.reference import amax, expose_to_checkify, with_gate_unfused
 from jax_ltgemm._fp8.layer import apply_recipe
 from jax_ltgemm._fp8.recipe import Recipe
 from jax_ltgemm._gemm.primitive import bind
@@ -54,9 +54,11 @@ def _bind(
             what = "The recipe cannot be met" if recipe else "A grouped product cannot run"
             raise ValueError(f"{what}: {reason}. Reshard to a plain spec first.")
         reason += ", so it and its gradients are plain dots"
-        return select.run_in_xla(
-            record.attach, problem, operands, reason, out_sharding=out_sharding
-        )
+        route = select.Route(record.attach)
+        dot = functools.partial(select.run_in_xla, route, reason=reason, out_sharding=out_sharding)
+        if "b_gate" in operands:
+            return with_gate_unfused(dot, problem, operands)
+        return dot(problem, operands)
 
     mesh = meshes.explicit_mesh(out_types)
     if mesh:

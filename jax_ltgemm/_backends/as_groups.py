@@ -6,12 +6,9 @@ Each matrix of `b` becomes a group. All groups have equally many rows.
 import dataclasses
 from collections.abc import Callable
 
-import jax
 import jax.numpy as jnp
 
-from jax_ltgemm._backends.backend import Backend, NoKernel
-from jax_ltgemm._backends.devices import Device
-from jax_ltgemm._backends.record import Record
+from jax_ltgemm._backends.kernel import Emitted, NoKernel
 from jax_ltgemm._core.axes import Labelled, Sizes, flat_size
 from jax_ltgemm._core.dtypes import I32
 from jax_ltgemm._core.problem import WEIGHT, Operands, Problem, contracted, sizes_of
@@ -20,41 +17,18 @@ _OF_ROWS = ("a", "a_scale", "a_source")
 _OF_GROUPS = (*WEIGHT, "b_gate", "bias")
 
 
-@dataclasses.dataclass(frozen=True)
-class Kernel:
-    """A kernel's functions, for problems in the grouped form. With one group, `bounds` is optional.
-
-    Attributes:
-        obstacle: Says why it cannot run the product, if it cannot.
-        run: Emits the call, and says what it does.
-    """
-
-    obstacle: Callable[[Problem, Operands, Device], str | None]
-    run: Callable[[Problem, Operands, Device], tuple[list[jax.Array], Record]]
-
-
-def dense_backend(
-    kernel: Kernel,
-    applies: Callable[[Problem, Operands], bool],
-    why_slower: Callable[[Problem, Operands, Device], str | None],
-) -> Backend[tuple[list[jax.Array], Record]]:
-    """`why_slower` gets the grouped form, and gives any reason to prefer another back end."""
-
-    def plan(
-        problem: Problem, operands: Operands, device: Device
-    ) -> tuple[list[jax.Array], Record]:
-        form, sizes = _find_form(problem, operands), sizes_of(operands)
-        grouped = dataclasses.replace(problem, out_axes="mn"), form.flatten(operands, sizes)
-        if reason := kernel.obstacle(*grouped, device) or why_slower(*grouped, device):
-            raise NoKernel(reason)
-        results, record = kernel.run(*grouped, device)
-        axes, count = form.batch + form.rows + form.n, flat_size(form.batch, sizes)
-        shaped = (Labelled(x.reshape([sizes[label] for label in axes]), axes) for x in results)
-        record = dataclasses.replace(record, m=record.m // count, batch=count)
-        return [x.arrange(problem.out_axes, sizes) for x in shaped], record
-
-    return Backend(
-        ("cuda",), lambda *_: None, plan, lambda plan: plan[0], lambda plan: plan[1], applies
+def run_dense(
+    run_grouped: Callable[[Problem, Operands], Emitted], problem: Problem, operands: Operands
+) -> Emitted:
+    """Raises `NoKernel` if the product has no grouped form."""
+    form, sizes = _find_form(problem, operands), sizes_of(operands)
+    grouped = dataclasses.replace(problem, out_axes="mn", from_dense=True)
+    results, describe = run_grouped(grouped, form.flatten(operands, sizes))
+    axes, count = form.batch + form.rows + form.n, flat_size(form.batch, sizes)
+    shaped = (Labelled(x.reshape([sizes[label] for label in axes]), axes) for x in results)
+    return (
+        [x.arrange(problem.out_axes, sizes) for x in shaped],
+        lambda: dataclasses.replace(describe(), m=flat_size(form.rows, sizes), batch=count),
     )
 
 

@@ -1,51 +1,144 @@
-"""Chooses how a product runs on a GPU: in the first back end that takes it, or else in XLA."""
+"""Chooses how one device runs a product, dense or grouped.
+
+The first of `KERNELS` that takes the product runs it. If none does, the first of `REWRITES` that
+applies turns it into simpler products, which start again at the top. XLA runs what is left.
+"""
 
 import dataclasses
 import functools
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import jax
 
-from jax_ltgemm._backends import devices, int8
-from jax_ltgemm._backends.backend import Backend, NoKernel
+from jax_ltgemm._backends import as_groups, devices, int8, widening
 from jax_ltgemm._backends.cublaslt import CUBLASLT
 from jax_ltgemm._backends.devices import Device
-from jax_ltgemm._backends.grouped.dense import GROUPED_BACKEND
+from jax_ltgemm._backends.grouped import GROUPED
+from jax_ltgemm._backends.kernel import Emitted, Kernel, NoKernel
 from jax_ltgemm._backends.known_faults import INT8
-from jax_ltgemm._backends.record import Report, describe_fallback
-from jax_ltgemm._backends.weight_only import widening
-from jax_ltgemm._backends.weight_only.kernel import WEIGHT_ONLY_BACKEND
-from jax_ltgemm._core import reference
+from jax_ltgemm._backends.record import Record, Report, describe_fallback
+from jax_ltgemm._backends.weight_only import WEIGHT_ONLY
+from jax_ltgemm._core import grouped, reference
 from jax_ltgemm._core.axes import flat_size
 from jax_ltgemm._core.dtypes import SIXTEEN_BIT
-from jax_ltgemm._core.problem import Operands, Problem, contracted, sizes_of
+from jax_ltgemm._core.problem import (
+    Evaluate,
+    Operands,
+    Problem,
+    contracted,
+    group_count,
+    sizes_of,
+    subset,
+)
 
 # In order of preference.
-BACKENDS: tuple[Backend[Any], ...] = (WEIGHT_ONLY_BACKEND, GROUPED_BACKEND, CUBLASLT)
+KERNELS = (WEIGHT_ONLY, GROUPED, CUBLASLT)
+
 # XLA has no matrix kernel for a single row, so that is faster in cuBLASLt.
 _DECODING_ROWS, _DECODING_WEIGHT = range(2, 17), 2**22
+_FEW_ROWS, _FEW_ROWS_FOR_EACH = 64, 16  # In all, and for each group.
 
 
-def choose(problem: Problem, operands: Operands, device: Device) -> tuple[Backend[Any], Any]:
-    """The first back end that takes one device's product, and its plan. Raises `NoKernel`."""
-    if reason := why_only_xla(problem, operands):
-        raise NoKernel(reason)
-    # With mixed GPU models and an explicit `implementation`, we also try each model alone.
-    targets = [device, *device.models] if problem.implementation and device.others else [device]
-    reasons: dict[Backend[Any], str] = {}
-    for target in targets:
-        for backend in _allowed(problem, operands):
-            try:
-                if reason := backend.declines(problem, operands):
-                    raise NoKernel(reason)
-                return backend, backend.plan(problem, operands, target)
-            except NoKernel as refusal:
-                reasons.setdefault(backend, str(refusal))
-    raise NoKernel("; ".join(reasons.values()))
+class Rewrite(NamedTuple):
+    """A way to compute a product from simpler ones.
+
+    Attributes:
+        note: What `explain` says of it.
+        applies: It gets the device whose kernels refused, or `None` if only XLA may be used.
+        apply: Computes the results, given a function that computes the simpler products.
+    """
+
+    note: str
+    applies: Callable[[Problem, Operands, Device | None], bool]
+    apply: Callable[[Evaluate, Problem, Operands], Sequence[jax.Array]]
+
+
+def _split_gate(multiply: Evaluate, problem: Problem, operands: Operands) -> list[jax.Array]:
+    unfused = grouped.unfused if "bounds" in operands else reference.with_gate_unfused
+    return unfused(multiply, problem, operands)
+
+
+def _should_widen(problem: Problem, operands: Operands, device: Device | None) -> bool:
+    if device is None or not widening.may_round(problem, operands):
+        return False
+    if "bounds" not in operands:
+        return True
+    # The loop over tiles widens only the matrices that have rows. So a whole stack is widened only
+    # for a kernel, and not for the few rows that `convert` gives to one layer of a scanned stack.
+    rows, groups = operands["a"].length("m"), group_count(operands)
+    if isinstance(rows * groups, int) and rows <= max(_FEW_ROWS, _FEW_ROWS_FOR_EACH * groups):
+        return False
+    plain = dataclasses.replace(problem, weight_only=False), subset(operands, "a", "b", "bounds")
+    return any(not kernel.refusal(*plain, device) for kernel in _offered(*plain))
+
+
+def _meets_int8_fault(problem: Problem, operands: Operands, device: Device | None) -> bool:
+    return bool(device and device.has_fault(INT8) and int8.needs_int8_kernel(problem, operands))
+
+
+REWRITES = (
+    Rewrite("XLA applies the gate", lambda _, operands, __: "b_gate" in operands, _split_gate),
+    Rewrite("XLA widens the weight into a temporary", _should_widen, widening.widened),
+    Rewrite(
+        "a loop multiplies one tile of a group at a time",
+        lambda _, operands, __: "bounds" in operands,
+        grouped.as_a_loop,
+    ),
+    Rewrite(
+        "a loop adds up chunks of k",
+        lambda problem, operands, _: reference.int32_may_overflow(problem, operands),
+        int8.beyond_int32,
+    ),
+    Rewrite("int8 is multiplied exactly in bfloat16", _meets_int8_fault, int8.through_bfloat16),
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class Route:
+    """Where a product is being lowered, and what has been done to it on the way.
+
+    Attributes:
+        report: Receives each record, under `explain`.
+        only_xla: Why the platform or the mesh rules every kernel out, if it does.
+        notes: They come first in each record's reason.
+    """
+
+    report: Report | None
+    on_gpu: bool = False
+    only_xla: str | None = None
+    notes: tuple[str, ...] = ()
+
+    def noting(self, note: str) -> "Route":
+        return dataclasses.replace(self, notes=(*self.notes, note))
+
+    def finish(self, results: list[jax.Array], describe: Callable[[], Record]) -> list[jax.Array]:
+        if self.report is None:
+            return results
+        record = describe()
+        reason = "; ".join(filter(None, [*self.notes, record.reason]))
+        return self.report(dataclasses.replace(record, reason=reason), results)
+
+
+def run(route: Route, problem: Problem, operands: Operands) -> list[jax.Array]:
+    """Emits one device's product, and reports how it runs."""
+    operands = reference.apply_input_derivative(problem, operands)
+    device, reason = None, route.only_xla or why_only_xla(problem, operands)
+    if not reason:
+        device = devices.current_device()
+        try:
+            return route.finish(*_in_first_kernel(problem, operands, device))
+        except NoKernel as refusals:
+            reason = str(refusals)
+    for rewrite in REWRITES:
+        if rewrite.applies(problem, operands, device):
+            onward = route.noting(f"{rewrite.note}: {reason}" if device else rewrite.note)
+            return list(rewrite.apply(functools.partial(run, onward), problem, operands))
+    return run_in_xla(route, problem, operands, reason)
 
 
 def why_only_xla(problem: Problem, operands: Operands) -> str | None:
-    """A reason to use no back end that holds for any device and any shard, or `None`."""
+    """A reason to use no kernel that holds on any GPU, and so is known before partitioning."""
     if problem.implementation == "xla":
         return 'implementation="xla" asks for it'
     if _is_empty(operands):
@@ -54,71 +147,66 @@ def why_only_xla(problem: Problem, operands: Operands) -> str | None:
         return "it is an outer product, which XLA can fuse into its neighbours"
     if not problem.insists_on_a_kernel and _is_plain_decoding(problem, operands):
         return "it has few rows and nothing to fuse, and a model of such products is faster in XLA"
-    reasons = [backend.declines(problem, operands) for backend in _allowed(problem, operands)]
-    return "; ".join(filter(None, reasons)) if all(reasons) else None
-
-
-def run(
-    report: Report | None, problem: Problem, operands: Operands, note: str = ""
-) -> list[jax.Array]:
-    """Emits one device's product, and reports how it runs. `note` is added to that record."""
-    device = devices.current_device()
-    try:
-        backend, plan = choose(problem, operands, device)
-    except NoKernel as reason:
-        if "b_gate" in operands:
-            multiply = functools.partial(run, report, note=f"XLA applies the gate: {reason}")
-            return reference.with_gate_unfused(multiply, problem, operands)
-        if widening.may_round(problem, operands):
-            note = f"XLA widens the weight into a temporary: {reason}"
-            return run(report, *widening.widen(problem, operands), note=note)
-        if int8.needs_int8_kernel(problem, operands) and device.has_fault(INT8):
-            note = f"int8 is multiplied exactly in bfloat16: {device} {INT8.effect}"
-            multiply = functools.partial(run, report, note=note)
-            return int8.through_bfloat16(multiply, problem, operands)
-        return run_in_xla(report, problem, operands, str(reason), on_gpu=True)
-    results = backend.execute(plan)
-    if report is None:
-        return results
-    record = backend.describe(plan)
-    reasons = filter(None, [note, record.reason])
-    return report(dataclasses.replace(record, reason="; ".join(reasons)), results)
+    if _offered(problem, operands) == [CUBLASLT] and not widening.may_round(problem, operands):
+        return CUBLASLT.refusal(problem, operands, devices.ASSUMED_H100)
+    return None
 
 
 def run_in_xla(
-    report: Report | None,
-    problem: Problem,
-    operands: Operands,
-    reason: str,
-    *,
-    on_gpu: bool = False,
-    out_sharding: Any = None,
+    route: Route, problem: Problem, operands: Operands, reason: str, out_sharding: Any = None
 ) -> list[jax.Array]:
-    """Emits the product in plain JAX, or raises if `implementation` rules that out."""
+    """Emits a dense product in plain JAX, or raises if `implementation` rules that out."""
     if problem.implementation not in (None, "xla") and not _is_empty(operands):
         raise ValueError(
             f'implementation="{problem.implementation}" cannot be met: {reason}. Pass '
             "implementation=None to run this product in plain JAX."
         )
-    if "b_gate" in operands:
-        multiply = functools.partial(
-            run_in_xla, report, reason=reason, on_gpu=on_gpu, out_sharding=out_sharding
-        )
-        return reference.with_gate_unfused(multiply, problem, operands)
-    if on_gpu and int8.needs_int8_kernel(problem, operands):
+    if route.on_gpu and int8.needs_int8_kernel(problem, operands):
         results = int8.through_bfloat16(reference.gemm, problem, operands)
         reason += "; it is computed exactly in bfloat16, as XLA's int8 kernel can sum wrongly"
     else:
         results = reference.gemm(problem, operands, out_sharding)
-    return report(describe_fallback(problem, operands, reason), results) if report else results
+    return route.finish(results, lambda: describe_fallback(problem, operands, reason))
 
 
-def _allowed(problem: Problem, operands: Operands) -> list[Backend[Any]]:
-    # `Tuning.algorithm` is an index into cuBLASLt's candidates, which no other back end has.
+def _in_first_kernel(problem: Problem, operands: Operands, device: Device) -> Emitted:
+    """Raises `NoKernel` with each kernel's reason, if none takes the product."""
+    if reference.int32_may_overflow(problem, operands):
+        raise NoKernel("k may be too long for sums in int32")
+    is_dense, targets = "bounds" not in operands, [device]
+    if is_dense and problem.implementation and device.others:
+        targets += device.models  # Rather than fail on mixed GPUs, we try each model alone.
+    reasons: dict[Kernel, str] = {}
+    for target in targets:
+        for kernel in _offered(problem, operands):
+            attempt = functools.partial(_attempt, kernel, target)
+            try:
+                if is_dense and kernel.takes_groups:
+                    return as_groups.run_dense(attempt, problem, operands)
+                return attempt(problem, operands)
+            except NoKernel as refusal:
+                reasons.setdefault(kernel, str(refusal))
+    raise NoKernel("; ".join(reasons.values()) or "cuBLASLt has no grouped product")
+
+
+def _attempt(kernel: Kernel, device: Device, problem: Problem, operands: Operands) -> Emitted:
+    if reason := kernel.refusal(problem, operands, device):
+        raise NoKernel(reason)
+    return kernel.run(problem, operands, device)
+
+
+def _offered(problem: Problem, operands: Operands) -> list[Kernel]:
+    """The kernels that the caller allows, and that are meant for this kind of product."""
+    # `Tuning.algorithm` is an index into cuBLASLt's candidates, which no other kernel has.
     picks_algorithm = problem.tuning is not None and problem.tuning.algorithm is not None
     wanted = "cublaslt" if picks_algorithm else problem.implementation
-    backends = (each for each in BACKENDS if wanted in (None, *each.implementations))
-    return [each for each in backends if each.applies(problem, operands)]
+    return [
+        kernel
+        for kernel in KERNELS
+        if wanted in (None, *kernel.implementations)
+        and (kernel.takes_groups or "bounds" not in operands)
+        and kernel.applies(problem, operands)
+    ]
 
 
 def _is_plain_decoding(problem: Problem, operands: Operands) -> bool:

@@ -9,11 +9,10 @@ Its buffers are these, where a row must be a multiple of 16 bytes long:
 
 import jax
 
+from jax_ltgemm._backends import ffi
 from jax_ltgemm._backends.devices import Device
 from jax_ltgemm._core.axes import Size
 from jax_ltgemm._core.dtypes import F32, SIXTEEN_BIT
-
-TARGET = "ltgemm_kernel_spread_v1"
 
 # A gather finds a smaller matrix in L2, so it loses nothing by reading each row many times.
 _LARGE_BYTES = 2**24
@@ -32,5 +31,4 @@ def is_faster(rows: jax.Array, copies: Size, device: Device) -> bool:
 def launch(rows: jax.Array, places: jax.Array) -> jax.Array:
     """Emits the call."""
     out = jax.ShapeDtypeStruct((places.size, rows.shape[1]), rows.dtype)
-    with jax.named_scope("ltgemm_kernel_spread"):
-        return jax.ffi.ffi_call(TARGET, out)(rows, places, buffers="rows places out")
+    return ffi.launch(ffi.SPREAD, {"rows": rows, "places": places}, {"out": out})["out"]

@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jax_ltgemm._core.dtypes import COMPLEX, at_least_f32
+from jax_ltgemm._core.dtypes import COMPLEX, I32, at_least_f32
 
 Elementwise = Callable[[jax.Array], jax.Array]
 
@@ -124,6 +124,21 @@ def parse_activation(activation: object) -> Activation | Elementwise | None:
     )
 
 
+def gated(
+    activation: Elementwise | None,
+    up: jax.Array,
+    gate: jax.Array,
+    row_factor: jax.Array | None = None,
+) -> jax.Array:
+    """`activation(gate) * up * row_factor`, computed in at least float32 and rounded once."""
+    dtype, out_dtype = at_least_f32(up.dtype, gate.dtype), jnp.result_type(up, gate)
+    up, gate = up.astype(dtype), gate.astype(dtype)
+    hidden = (activation(gate) if activation else gate) * up
+    if row_factor is not None:
+        hidden *= row_factor.astype(dtype)
+    return hidden if out_dtype == I32 else hidden.astype(out_dtype)
+
+
 def apply_gate(activation: Activation | None, inputs: Sequence[jax.Array]) -> list[jax.Array]:
     """The elementwise work of a gated MLP, which the quantiser can do as it reads its inputs.
 
@@ -138,8 +153,8 @@ def apply_gate(activation: Activation | None, inputs: Sequence[jax.Array]) -> li
     """
     if activation is None or len(inputs) == 1:
         return list(inputs)
+    outputs = [gated(activation, inputs[0], inputs[1])]
     x, gate, *ups = (each.astype(at_least_f32(each.dtype)) for each in inputs)
-    outputs = [x * activation(gate)]
     outputs += [x * up * activation.derivative(gate).astype(x.dtype) for up in ups]
     return [each.astype(inputs[0].dtype) for each in outputs]
 

@@ -75,6 +75,7 @@ class Problem:
             operands then stay together, in derivatives too, so that no widened weight is saved.
         out_partition: The explicit mesh axes that shard each of the result's labels.
         all_groups: How many groups share the rows. `bounds` may have only some of them.
+        from_dense: It is a dense product that was put in the grouped form for a kernel.
     """
 
     out_axes: str
@@ -95,6 +96,7 @@ class Problem:
     out_partition: tuple[tuple[str, tuple[str, ...]], ...] = ()
     purpose: Purpose = Purpose.AS_CALLED
     all_groups: Size | None = None
+    from_dense: bool = False
 
     @property
     def arithmetic(self) -> Arithmetic:
@@ -102,7 +104,7 @@ class Problem:
 
     @property
     def insists_on_a_kernel(self) -> bool:
-        """Whether the caller wants a back end even where XLA would be faster."""
+        """Whether the caller wants a kernel even where XLA would be faster."""
         picks_algorithm = self.tuning is not None and self.tuning.algorithm is not None
         return self.implementation in ("cuda", "cublaslt") or picks_algorithm
 

@@ -8,9 +8,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.core import max_dim
 
-from jax_ltgemm._core.activations import Activation
-from jax_ltgemm._core.axes import Labelled, Sizes
+from jax_ltgemm._core.activations import gated
+from jax_ltgemm._core.axes import Labelled, Sizes, flat_size
 from jax_ltgemm._core.dtypes import (
     BF16,
     COMPLEX,
@@ -37,6 +38,8 @@ from jax_ltgemm._core.problem import (
     without,
 )
 
+_LONGEST_INT8_SUM = (2**31 - 1) // 128**2
+
 
 def gemm(problem: Problem, operands: Operands, out_sharding: Any = None) -> list[jax.Array]:
     """Computes the problem's results."""
@@ -59,10 +62,7 @@ def with_gate_unfused(multiply: Evaluate, problem: Problem, operands: Operands) 
 
 
 # The checkpoint makes the backward pass save the projections, and no float32 values.
-@functools.partial(jax.jit, static_argnums=0)
-@functools.partial(jax.checkpoint, static_argnums=0, prevent_cse=False)
-def _gate(activation: Activation, up: jax.Array, gate: jax.Array) -> jax.Array:
-    return (activation(gate.astype(F32)) * up.astype(F32)).astype(up.dtype)
+_gate = jax.jit(jax.checkpoint(gated, static_argnums=0, prevent_cse=False), static_argnums=0)
 
 
 def apply_input_derivative(problem: Problem, operands: Operands) -> Operands:
@@ -102,6 +102,14 @@ def scaled_along_k(problem: Problem, operands: Operands) -> list[str]:
         for name, scale in scales.items()
         if scale and (k_axes & scale.varies or operands[name].packing)
     ]
+
+
+def int32_may_overflow(problem: Problem, operands: Operands, shards_of_k: int = 1) -> bool:
+    """Whether this is an int8 product whose K is, or could be, too long for sums in int32."""
+    if problem.arithmetic.compute != "32I" or scaled_along_k(problem, operands):
+        return False
+    k = flat_size(contracted(operands, problem.out_axes), sizes_of(operands)) * shards_of_k
+    return max_dim(k, _LONGEST_INT8_SUM) != _LONGEST_INT8_SUM
 
 
 def widen_weight(operands: Operands, dtype: np.dtype) -> Operands:
@@ -145,6 +153,8 @@ def _multiply(problem: Problem, operands: Operands, out_sharding: Any) -> Labell
     precision = lax.Precision.HIGHEST
     if a.dtype in FP8:
         a, b = a.astype(BF16), b.astype(BF16)
+    elif problem.epilogue_dtype != I32 and int32_may_overflow(problem, operands):
+        a, b = a.astype(F32), b.astype(F32)
     elif isinstance(problem.precision, Preset):
         a, b = _round(a, arithmetic.compute), _round(b, arithmetic.compute)
         if arithmetic.compute == "32F_FAST_TF32":
@@ -157,7 +167,7 @@ def _multiply(problem: Problem, operands: Operands, out_sharding: Any) -> Labell
         jnp.einsum,
         f"{a_axes},{b_axes}->{axes}",
         precision=precision,
-        preferred_element_type=I32 if arithmetic.compute == "32I" else at_least_f32(a.dtype),
+        preferred_element_type=I32 if a.dtype == I8 else at_least_f32(a.dtype),
         out_sharding=out_sharding,
     )
     if a.dtype == BF16:

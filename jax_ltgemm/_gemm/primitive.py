@@ -95,5 +95,5 @@ ad.primitive_transposes[gemm_p] = functools.partial(
     derivatives.transpose, functools.partial(derivatives.gradients, bind)
 )
 saving.define_rules(gemm_p)
-mlir.register_lowering(gemm_p, lowering.lower_elsewhere)
-mlir.register_lowering(gemm_p, lowering.lower_for_cuda, platform="cuda")
+mlir.register_lowering(gemm_p, functools.partial(lowering.lower, False))
+mlir.register_lowering(gemm_p, functools.partial(lowering.lower, True), platform="cuda")

@@ -12,9 +12,10 @@ from jax.typing import ArrayLike
 from jax_ltgemm._api.gemm import gemm, gemm_product
 from jax_ltgemm._api.product import Product
 from jax_ltgemm._backends import devices, select
-from jax_ltgemm._backends.backend import NoKernel
 from jax_ltgemm._backends.cublaslt.execute import fill_buffers
 from jax_ltgemm._backends.cublaslt.plan import Plan
+from jax_ltgemm._backends.cublaslt.plan import plan as plan_for_cublaslt
+from jax_ltgemm._backends.kernel import NoKernel
 from jax_ltgemm._core.axes import flat_size
 from jax_ltgemm._core.dtypes import COMPLEX
 from jax_ltgemm._core.precision import x64_context
@@ -121,7 +122,9 @@ def _plan(problem: Problem, operands: Operands, device: devices.Device) -> Plan:
         tuning=dataclasses.replace(problem.tuning or Tuning(), autotune=True, algorithm=None),
     )
     try:
-        return select.choose(problem, operands, device)[1]
+        if reason := select.why_only_xla(problem, operands):
+            raise NoKernel(reason)
+        return plan_for_cublaslt(problem, operands, device)
     except NoKernel as error:
         raise ValueError(f"There is no algorithm to profile: {error}.") from None
 

@@ -9,7 +9,7 @@ from typing import Any, ClassVar, NoReturn, Self
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import NamedSharding, PartitionSpec
+from jax.sharding import PartitionSpec
 from jax.tree_util import GetAttrKey
 from jax.typing import DTypeLike
 
@@ -194,9 +194,4 @@ def compute_sharded(
     On such a mesh XLA shards the function's steps, and its result has `spec`.
     """
     mesh = meshes.explicit_mesh(map(jax.typeof, jax.tree.leaves(args)))
-    if not mesh:
-        return function(*args)
-    sharding = NamedSharding(mesh, spec)
-    with jax.sharding.use_abstract_mesh(mesh):
-        automatic = jax.sharding.auto_axes(function, axes=mesh.explicit_axes, out_sharding=sharding)
-        return automatic(*args)
+    return meshes.with_automatic_axes(function, mesh, spec)(*args)

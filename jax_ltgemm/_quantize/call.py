@@ -23,12 +23,11 @@ from collections.abc import Collection, Mapping, Sequence
 import jax
 import numpy as np
 
+from jax_ltgemm._backends import ffi
 from jax_ltgemm._core.activations import Activation, count_gate_outputs
 from jax_ltgemm._core.axes import BLOCK, Size, ceil_div
 from jax_ltgemm._core.dtypes import F32
 from jax_ltgemm._quantize.reference import TILES, Block, Copy
-
-TARGET = "ltgemm_quantize_v1"
 
 _INPUTS = ("input", "gate", "up")
 # The part of a spanning tile that one thread block reads.
@@ -59,7 +58,7 @@ def cast(
                 (data, scale, _is_swapped(copy.block, copy.transposed) != copy.transposed)
             )
     tiles = {name: TILES[copy.block] for name, copy in named.items()}
-    found = operands | launch("cast", activation, tiles, operands, results)
+    found = operands | _launch("cast", activation, tiles, operands, results)
     return [
         (found[data], found[scale].mT if flip else found[scale])
         for data, scale, flip in copy_buffers
@@ -79,7 +78,7 @@ def measure(
         for name, part in parts.items()
     }
     tiles = {name: TILES[part] for name, part in parts.items()}
-    found = launch("measure", activation, tiles, dict(zip(_INPUTS, inputs, strict=False)), results)
+    found = _launch("measure", activation, tiles, dict(zip(_INPUTS, inputs, strict=False)), results)
 
     def finish(name: str, i: int) -> jax.Array:
         stored = found[f"{name}_scale_{i}"]
@@ -95,7 +94,7 @@ def measure_slabs(x: jax.Array, slabs: jax.Array) -> jax.Array:
     """The maximum of each column of each slab of `x[m, n]`, as `[count, 1, n]`."""
     results = {"straight_scale_0": jax.ShapeDtypeStruct((len(slabs), 1, x.shape[1]), F32)}
     operands = {"input": x[None], "slabs": slabs}
-    (maxima,) = launch("measure", None, {"straight": "column_blocks"}, operands, results).values()
+    (maxima,) = _launch("measure", None, {"straight": "column_blocks"}, operands, results).values()
     return maxima
 
 
@@ -103,28 +102,27 @@ def cast_slabs(x: jax.Array, slabs: jax.Array, scales: jax.Array, dtype: np.dtyp
     """The transposed slabs `[count, n, 128]`, given scales like the result of `measure_slabs`."""
     results = {"transposed_0": jax.ShapeDtypeStruct((len(slabs), x.shape[1], BLOCK), dtype)}
     operands = {"input": x[None], "slabs": slabs, "transposed_scale_0": scales}
-    (data,) = launch("cast", None, {"transposed": "columns"}, operands, results).values()
+    (data,) = _launch("cast", None, {"transposed": "columns"}, operands, results).values()
     return data
 
 
-def launch(
+def _launch(
     kernel: str,
     activation: Activation | None,
     tiles: Mapping[str, str],
     operands: Mapping[str, jax.Array],
     results: Mapping[str, jax.ShapeDtypeStruct],
 ) -> dict[str, jax.Array]:
-    """Emits the call."""
-    with jax.named_scope(f"ltgemm_quantize_{kernel}"):
-        arrays = jax.ffi.ffi_call(TARGET, list(results.values()))(
-            *operands.values(),
-            buffers=" ".join([*operands, *results]),
-            kernel=kernel,
-            activation=activation.name if activation else "none",
-            straight_tile=tiles.get("straight", "absent"),
-            transposed_tile=tiles.get("transposed", "absent"),
-        )
-    return dict(zip(results, arrays, strict=True))
+    return ffi.launch(
+        ffi.QUANTIZE,
+        operands,
+        results,
+        detail=kernel,
+        kernel=kernel,
+        activation=activation.name if activation else "none",
+        straight_tile=tiles.get("straight", "absent"),
+        transposed_tile=tiles.get("transposed", "absent"),
+    )
 
 
 def _is_swapped(block: Block, transposed: bool) -> bool:

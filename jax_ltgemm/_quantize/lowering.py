@@ -1,7 +1,6 @@
 """Lowers the quantiser: to our kernel or to plain JAX, on one device or on each of many."""
 
 import dataclasses
-import functools
 import itertools
 import math
 from collections.abc import Mapping, Sequence
@@ -17,7 +16,7 @@ from jax_ltgemm._core.dtypes import F32, F64
 from jax_ltgemm._core.problem import Implementation
 from jax_ltgemm._quantize import call, reference
 from jax_ltgemm._quantize.reference import Block, Copy
-from jax_ltgemm._sharding import automatic, explicit, meshes
+from jax_ltgemm._sharding import lowering
 from jax_ltgemm._sharding.partition import Partition, max_over_devices, mesh_axes_of
 
 # With no more rows than this, the kernel's tiles would be almost empty, and XLA is faster.
@@ -38,6 +37,7 @@ class ShardedQuantizer:
     activation: Activation | None
     input_count: int
     copies: tuple[Copy, ...]
+    cuda: bool
     use_kernel: bool
     block = BLOCK
 
@@ -54,7 +54,13 @@ class ShardedQuantizer:
         return label_sizes([(self.axes, arrays[0].shape)])
 
     def reference(self, *arrays: jax.Array) -> Sequence[jax.Array]:
-        return dataclasses.replace(self, use_kernel=False).on_shards({}, *arrays)
+        return self.in_xla("").on_shards({}, *arrays)
+
+    def why_only_xla(self, types: Sequence[Any]) -> str | None:
+        return None if self.use_kernel else "the quantiser's kernel cannot run here"
+
+    def in_xla(self, reason: str) -> "ShardedQuantizer":
+        return dataclasses.replace(self, use_kernel=False)
 
     def choose_partition(
         self,
@@ -73,6 +79,9 @@ class ShardedQuantizer:
         return chosen
 
     def on_shards(self, partition: Partition, *arrays: jax.Array) -> Sequence[jax.Array]:
+        if not self.cuda:
+            # XLA's CPU back end would take minutes to fold the maximum of a constant cotangent.
+            arrays = jax.lax.optimization_barrier(arrays)
         *batch, m, n = arrays[0].shape
         dtype = F32 if arrays[0].dtype == F64 else arrays[0].dtype
         inputs = [x.reshape(math.prod(batch), m, n).astype(dtype) for x in arrays]
@@ -121,34 +130,18 @@ def lower(
 ) -> Sequence[Any]:
     device = devices.current_device() if cuda and implementation != "xla" else None
     use_kernel = device is not None and device.has_fp8 and not device.why_no_kernels()
-    on_automatic_mesh = use_kernel and automatic.is_needed(ctx)
-    if on_automatic_mesh and automatic.obstacle(ctx):
-        use_kernel = on_automatic_mesh = False
-    mesh = meshes.explicit_mesh(ctx.avals_in)
-
-    def function(*inputs: jax.Array) -> Sequence[jax.Array]:
-        if not cuda:
-            # XLA's CPU back end would take minutes to fold the maximum of a constant cotangent.
-            inputs = jax.lax.optimization_barrier(inputs)
-        shape = inputs[0].shape
-        operation = ShardedQuantizer(
-            input_labels(len(shape)), activation, len(inputs), copies, use_kernel
-        )
-        if not on_automatic_mesh and mesh is None:
-            return operation.on_shards({}, *inputs)
-
+    types: Any = ctx.avals_in
+    shape, on_each_shard = types[0].shape, copies
+    if lowering.is_sharded(ctx):
         # Padding belongs at the end of a whole axis, not of each shard.
-        unpadded = tuple(dataclasses.replace(copy, padded=False) for copy in copies)
-        operation = dataclasses.replace(operation, copies=unpadded)
-        partitioned = functools.partial(automatic.partitioned, operation)
-        quantize = partitioned if on_automatic_mesh else operation.reference
-        if mesh is None:
-            results = list(quantize(*inputs))
-        else:
-            results = list(explicit.partitioned(operation, quantize, inputs, ctx.avals_out))
-        for index, copy in zip(range(0, len(results), 2), itertools.cycle(copies)):
-            results[index] = pad_axis(results[index], -1, copy.length(shape))
-        return results
+        on_each_shard = tuple(dataclasses.replace(copy, padded=False) for copy in copies)
 
-    context = automatic.with_mesh(ctx) if on_automatic_mesh else ctx
-    return mlir.lower_fun(function, multiple_results=True)(context, *operands)
+    def pad(results: Sequence[jax.Array]) -> list[jax.Array]:
+        padded = list(results)
+        for index, copy in zip(range(0, len(results), 2), itertools.cycle(copies)):
+            padded[index] = pad_axis(results[index], -1, copy.length(shape))
+        return padded
+
+    axes = input_labels(len(shape))
+    operation = ShardedQuantizer(axes, activation, len(operands), on_each_shard, cuda, use_kernel)
+    return lowering.lower(operation, ctx, operands, finish=pad)

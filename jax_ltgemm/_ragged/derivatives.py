@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jax_ltgemm._core import grouped
 from jax_ltgemm._core.axes import Labelled
 from jax_ltgemm._core.dtypes import at_least_f32
 from jax_ltgemm._core.problem import Operands, Problem, has_ragged_k, subset
@@ -16,7 +17,6 @@ from jax_ltgemm._fp8.products import quantize_for_products
 from jax_ltgemm._fp8.recipe import Recipe, Role
 from jax_ltgemm._gemm import derivatives
 from jax_ltgemm._quantize.scaled import Scaled
-from jax_ltgemm._ragged import groups, reference
 
 # Takes a problem, its operands and, optionally, a `recipe` for its derivatives.
 Bind = Callable[..., Sequence[jax.Array]]
@@ -32,7 +32,7 @@ def jvp(
     if "b_gate" in operands:
         # The backward pass needs both projections, so the gate cannot be fused.
         def unfused(varied: Operands) -> list[jax.Array]:
-            return reference.unfused(bind, problem, {**operands, **varied})
+            return grouped.unfused(bind, problem, {**operands, **varied})
 
         return jax.jvp(unfused, [subset(operands, *tangents)], [tangents])
 
@@ -121,7 +121,7 @@ def quantize_rows(
 ) -> Scaled:
     """Quantises a matrix along its last axis. Rows in no group do not affect the others' scales."""
     if recipe.scaling == "tensor":
-        x = x.with_array(groups.zero_outside_groups(x.array, bounds))
+        x = x.with_array(grouped.zero_outside_groups(x.array, bounds))
     summed = x.axes[-1]
     copy = quantize_for_products([x], summed, recipe, role, problem, padded=())[0][summed]
     return dataclasses.replace(copy, source=lax.stop_gradient(x)) if keep_source else copy

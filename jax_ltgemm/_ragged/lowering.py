@@ -1,97 +1,91 @@
-"""Lowers a grouped product: to our kernel, or to a loop of dense products, on each device."""
+"""Lowers a grouped product as a dense one is lowered, with the `bounds` of each device's shard."""
 
 import dataclasses
-import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
+from jax import lax
 from jax.interpreters import mlir
 
-from jax_ltgemm._backends import devices, record, select
-from jax_ltgemm._backends.grouped.kernel import GROUPED
-from jax_ltgemm._backends.record import Record, Report
-from jax_ltgemm._backends.weight_only import kernel as weight_only
-from jax_ltgemm._core.problem import (
-    Evaluate,
-    Operands,
-    Problem,
-    flatten_operands,
-    has_ragged_k,
-    without,
-)
+from jax_ltgemm._backends import select
+from jax_ltgemm._core import grouped, reference
+from jax_ltgemm._core.axes import Sizes
+from jax_ltgemm._core.dtypes import I32
+from jax_ltgemm._core.problem import Operands, Problem, Purpose, has_ragged_k
 from jax_ltgemm._fp8.recipe import Recipe
-from jax_ltgemm._gemm.lowering import lower_product, why_not_on
-from jax_ltgemm._ragged import reference, weight_gradient
-from jax_ltgemm._ragged.sharded import ShardedRaggedProduct
-from jax_ltgemm._sharding import automatic
+from jax_ltgemm._gemm.lowering import ShardedProduct, route_for
+from jax_ltgemm._ragged import weight_gradient
+from jax_ltgemm._sharding.partition import Partition
 
 
-def lower_for_cuda(
-    ctx: mlir.LoweringRuleContext, *args: Any, recipe: Recipe | None, **params: Any
-) -> Sequence[Any]:
-    # Fetched now, because the partitioner calls back later and perhaps on another thread.
-    report = record.reporter.get()
-    on_one_device = functools.partial(_on_one_device, report, recipe)
-
-    def partitioned(problem: Problem, operands: Operands) -> Sequence[jax.Array]:
-        arrays, structure = flatten_operands(operands)
-        return automatic.partitioned(
-            ShardedRaggedProduct(on_one_device, problem, structure), *arrays
-        )
-
-    multiply: Evaluate = on_one_device
-    if automatic.is_needed(ctx) and (obstacle := automatic.obstacle(ctx)):
-        in_xla = functools.partial(select.run_in_xla, report, reason=obstacle, on_gpu=True)
-        multiply = functools.partial(_as_a_loop, in_xla)
-    elif automatic.is_needed(ctx):
-        multiply, ctx = partitioned, automatic.with_mesh(ctx)
-    return lower_product(multiply, ShardedRaggedProduct, ctx, args, **params)
+def lower(cuda: bool, ctx: mlir.LoweringRuleContext, *args: Any, **params: Any) -> Sequence[Any]:
+    return ShardedGroups(route_for(cuda, ctx), **params).lower(ctx, args)
 
 
-def lower_elsewhere(
-    ctx: mlir.LoweringRuleContext, *args: Any, recipe: Recipe | None, **params: Any
-) -> Sequence[Any]:
-    in_xla = functools.partial(select.run_in_xla, record.reporter.get(), reason=why_not_on(ctx))
-    multiply = functools.partial(_as_a_loop, in_xla)
-    return lower_product(multiply, ShardedRaggedProduct, ctx, args, **params)
+@dataclasses.dataclass(frozen=True)
+class ShardedGroups(ShardedProduct):
+    """Any of the rows, the groups, K and N may be sharded. Every device has all of `bounds`."""
+
+    recipe: Recipe | None
+
+    def multiply(self, problem: Problem, operands: Operands) -> list[jax.Array]:
+        """Under a recipe, the weights' gradient is first quantised if that pays on this shard."""
+        route, recipe = self.route, self.recipe
+        if recipe and not route.only_xla and weight_gradient.has_a_kernel(problem, operands):
+            reason = weight_gradient.why_not_in_fp8(recipe, problem, operands)
+            if not reason:
+                return route.finish(*weight_gradient.run(recipe, problem, operands))
+            route = route.noting(f"not in FP8: {reason}")
+        return select.run(route, problem, operands)
+
+    def why_only_xla(self, types: Sequence[Any]) -> str | None:
+        """Even in XLA, each device should loop over its own tiles, which takes the callback."""
+        return self.route.only_xla
+
+    def reference(self, *arrays: jax.Array) -> Sequence[jax.Array]:
+        return grouped.as_a_loop(reference.gemm, self.problem, self.structure.unflatten(arrays))
+
+    def choose_partition(
+        self,
+        operands: Sequence[Partition],
+        result: Partition,
+        sizes: Sizes,
+        mesh_shape: Mapping[str, int],
+    ) -> Partition:
+        sizes = {**sizes, "e": sizes["g"] - 1}
+        return super().choose_partition(operands, result, sizes, mesh_shape)
+
+    def on_shards(self, partition: Partition, *arrays: jax.Array) -> Sequence[jax.Array]:
+        operands = self.structure.unflatten(arrays)
+        bounds, rows = operands["bounds"], operands["a"].length("m")
+        operands["bounds"] = bounds.with_array(_local_bounds(bounds.array, partition, rows))
+        results = super().on_shards(partition, *jax.tree.leaves(operands))
+        if "e" in partition and not has_ragged_k(self.problem):
+            # Each device has computed the rows of its own groups, and zeros for the others.
+            results = lax.psum(results, partition["e"])
+        return results
+
+    def sum_over_devices(
+        self, mesh_axes: tuple[str, ...], problem: Problem, operands: Operands
+    ) -> list[jax.Array]:
+        def summed(problem: Problem, factors: Operands) -> list[jax.Array]:
+            part = problem  # As for a dense product, only gradients are summed in their own type.
+            if problem.purpose is not Purpose.GRADIENT:
+                dtype = problem.epilogue_dtype
+                part = dataclasses.replace(problem, out_dtype=dtype, purpose=Purpose.PARTIAL_SUM)
+            return [lax.psum(self.multiply(part, factors)[0], mesh_axes).astype(problem.out_dtype)]
+
+        return grouped.unfused(summed, problem, operands)
 
 
-def _on_one_device(
-    report: Report | None, recipe: Recipe | None, problem: Problem, operands: Operands
-) -> list[jax.Array]:
-    if recipe is None or not has_ragged_k(problem):
-        return _multiply(report, problem, operands)
-    device = devices.current_device()
-    if weight_gradient.obstacle(problem, operands, device):
-        return _multiply(report, problem, operands)  # It runs into the same, and reports that.
-    if reason := weight_gradient.why_not_in_fp8(recipe, problem, operands):
-        return _multiply(_adding(f"not in FP8: {reason}", report), problem, operands)
-    results, description = weight_gradient.run(recipe, problem, operands)
-    return report(description, results) if report else results
-
-
-def _multiply(report: Report | None, problem: Problem, operands: Operands) -> list[jax.Array]:
-    device, kernel = devices.current_device(), weight_only.WEIGHT_ONLY
-    if not weight_only.applies(problem, operands) or kernel.obstacle(problem, operands, device):
-        kernel, operands = GROUPED, without(operands, "a_source")
-    obstacle = kernel.obstacle(problem, operands, device)
-    if obstacle is None:
-        results, description = kernel.run(problem, operands, device)
-        return report(description, results) if report else results
-    report = _adding(f"a loop multiplies one tile of a group at a time: {obstacle}", report)
-    return _as_a_loop(functools.partial(select.run, report), problem, operands)
-
-
-def _adding(reason: str, report: Report | None) -> Report | None:
-    """Reports each record with this reason before its own."""
-
-    def extended(description: Record) -> Record:
-        reasons = "; ".join(filter(None, [reason, description.reason]))
-        return dataclasses.replace(description, reason=reasons)
-
-    return report and (lambda description, results: report(extended(description), results))
-
-
-def _as_a_loop(dense: Evaluate, problem: Problem, operands: Operands) -> list[jax.Array]:
-    return reference.unfused(functools.partial(reference.by_tiles, dense), problem, operands)
+def _local_bounds(bounds: jax.Array, partition: Partition, local_rows: int) -> jax.Array:
+    """The bounds of this device's groups, within this device's rows."""
+    if mesh_axes := partition.get("e"):
+        count = (bounds.size - 1) // lax.axis_size(mesh_axes)
+        bounds = lax.dynamic_slice_in_dim(bounds, lax.axis_index(mesh_axes) * count, count + 1)
+    if mesh_axes := partition.get("m"):
+        first_row = lax.axis_index(mesh_axes).astype(I32) * local_rows
+        bounds = jnp.clip(bounds - first_row, 0, local_rows)
+    return bounds

@@ -22,7 +22,8 @@ from jax_ltgemm._backends import spread as kernel
 from jax_ltgemm._core.axes import Size
 from jax_ltgemm._core.dtypes import at_least_f32
 from jax_ltgemm._core.problem import Implementation
-from jax_ltgemm._sharding import automatic, meshes
+from jax_ltgemm._sharding import meshes
+from jax_ltgemm._sharding.lowering import is_sharded
 
 spread_p, collect_p = Primitive("ltgemm_spread"), Primitive("ltgemm_collect")
 
@@ -68,8 +69,7 @@ def lower_spread(
     fan: Fan,
     implementation: Implementation | None,
 ) -> Sequence[Any]:
-    is_sharded = automatic.is_needed(ctx) or meshes.explicit_mesh(ctx.avals_in) is not None
-    may_use_kernel = cuda and implementation in (None, "cuda") and not is_sharded
+    may_use_kernel = cuda and implementation in (None, "cuda") and not is_sharded(ctx)
 
     def function(x: jax.Array, order: jax.Array, inverse: jax.Array) -> jax.Array:
         if may_use_kernel and kernel.is_faster(x, fan[1], devices.current_device()):

@@ -16,6 +16,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir, xla
 from jax.sharding import PartitionSpec
 
+from jax_ltgemm._core import grouped
 from jax_ltgemm._core.axes import Labelled
 from jax_ltgemm._core.problem import (
     Operands,
@@ -116,7 +117,7 @@ def _as_one_product(
         return mapped[name] if name in mapped else batch_first(operands[name].array, None, size)
 
     rows, bounds = batched("a").shape[1], batched("bounds")
-    group = jax.vmap(lambda bounds: groups.group_of_each_row(bounds, rows))(bounds)
+    group = jax.vmap(lambda bounds: grouped.group_of_each_row(bounds, rows))(bounds)
     order, inverse, joint_bounds = groups.sort_by_group(group.ravel(), bounds.shape[1] - 1)
     joint = {**without(operands, "a_source"), "bounds": operands["bounds"].with_array(joint_bounds)}
     for name in operands.keys() & _ROW_OPERANDS:
@@ -133,5 +134,5 @@ batching.primitive_batchers[ragged_p] = _ragged_batch
 ad.primitive_jvps[ragged_p] = _ragged_jvp
 ad.primitive_transposes[ragged_p] = _ragged_transpose
 saving.define_rules(ragged_p)
-mlir.register_lowering(ragged_p, lowering.lower_elsewhere)
-mlir.register_lowering(ragged_p, lowering.lower_for_cuda, platform="cuda")
+mlir.register_lowering(ragged_p, functools.partial(lowering.lower, False))
+mlir.register_lowering(ragged_p, functools.partial(lowering.lower, True), platform="cuda")

@@ -10,16 +10,16 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jax_ltgemm._backends.devices import Device
-from jax_ltgemm._backends.grouped import call, kernel
+from jax_ltgemm._backends import devices, ffi, grouped
+from jax_ltgemm._backends.kernel import Emitted
 from jax_ltgemm._backends.record import Record
 from jax_ltgemm._core.axes import BLOCK, Labelled, ceil_div, pad_axis, round_up
 from jax_ltgemm._core.dtypes import E4M3, F32, I32, SIXTEEN_BIT
-from jax_ltgemm._core.problem import Operands, Problem, group_count, sizes_of
+from jax_ltgemm._core.grouped import list_tiles
+from jax_ltgemm._core.problem import Operands, Problem, group_count, has_ragged_k, sizes_of
 from jax_ltgemm._fp8.recipe import Recipe, dtype_of
 from jax_ltgemm._quantize import call as quantizer
 from jax_ltgemm._quantize.reference import scale_for
-from jax_ltgemm._ragged import groups
 
 # On an H100, quantising one operand takes all the time that FP8 saves if the other is this wide.
 _BREAK_EVEN_WIDTH = 1250
@@ -27,14 +27,16 @@ _BREAK_EVEN_WIDTH = 1250
 _BREAK_EVEN_ROWS = 320
 
 
-def obstacle(problem: Problem, operands: Operands, device: Device) -> str | None:
-    """Why the grouped kernel cannot run this gradient even in FP8, if it cannot."""
+def has_a_kernel(problem: Problem, operands: Operands) -> bool:
+    """Whether this is the weights' gradient, and the grouped kernel could run it in FP8."""
+    if not has_ragged_k(problem) or problem.implementation not in (None, "cuda"):
+        return False
     in_fp8 = dataclasses.replace(problem, dtypes=(E4M3, E4M3), precision=lax.Precision.DEFAULT)
-    return kernel.obstacle(in_fp8, operands, device)
+    return not grouped.obstacle(in_fp8, operands, devices.current_device())
 
 
 def why_not_in_fp8(recipe: Recipe, problem: Problem, operands: Operands) -> str:
-    """Why a gradient with no obstacle stays in its operands' type. It is empty if it does not."""
+    """Why a gradient that has a kernel stays in its operands' type. It is empty if it does not."""
     if recipe.scaling == "block":
         return "the grouped kernel takes no scales for blocks of a group's rows"
     if problem.dtypes[0] not in (*SIXTEEN_BIT, F32):
@@ -50,8 +52,7 @@ def why_not_in_fp8(recipe: Recipe, problem: Problem, operands: Operands) -> str:
     return ""
 
 
-def run(recipe: Recipe, problem: Problem, operands: Operands) -> tuple[list[jax.Array], Record]:
-    """Emits the calls, and says what they do."""
+def run(recipe: Recipe, problem: Problem, operands: Operands) -> Emitted:
     bounds, sizes = operands["bounds"].array, sizes_of(operands)
     rows, columns = problem.out_axes[-2], problem.out_axes[-1]
     by_width = {operands[name].axes[1]: operands[name] for name in "ab"}
@@ -62,27 +63,28 @@ def run(recipe: Recipe, problem: Problem, operands: Operands) -> tuple[list[jax.
     slab_bounds = jnp.pad(jnp.cumsum(ceil_div(jnp.diff(bounds), BLOCK), dtype=I32), (1, 0))
 
     shape = group_count(operands), sizes[rows], width
-    emitted = call.Call(
-        results={"out": jax.ShapeDtypeStruct(shape, problem.out_dtype)},
+    scales = {"row_scale": row_scale, "column_scale": column_scale}
+    out = ffi.launch(
+        ffi.GROUPED,
+        {"a": a, "b": b, "bounds": slab_bounds * BLOCK, **scales},
+        {"out": jax.ShapeDtypeStruct(shape, problem.out_dtype)},
         activation="none",
         b_has_k_first=False,
         promote=True,
-        cluster_size=kernel.cluster_size(sizes[rows], sizes[columns]),
-    )
-    scales = {"row_scale": row_scale, "column_scale": column_scale}
-    (out,) = call.launch(emitted, {"a": a, "b": b, "bounds": slab_bounds * BLOCK, **scales})
+        cluster_size=grouped.cluster_size(sizes[rows], sizes[columns]),
+    )["out"]
     dtypes = tuple(map(str, (a.dtype, b.dtype, problem.out_dtype)))
     pads = ("n",) if width != sizes[columns] else ()
     reason = "pads rows to a multiple of 16 bytes" if pads else ""
     lengths, fused = (sizes[rows], sizes[columns], sizes["m"], 1), ("a_scale", "b_scale")
     record = Record(*lengths, dtypes, "kernel", fused, pads, reason=reason)
-    return [out[..., : sizes[columns]]], record
+    return [out[..., : sizes[columns]]], lambda: record
 
 
 def _quantize(recipe: Recipe, x: Labelled, bounds: jax.Array) -> tuple[jax.Array, jax.Array]:
     """Gives the transposed slabs of the input or the cotangent, and scales `[groups, columns]`."""
     dtype = dtype_of(recipe, "activation" if x.axes == "mk" else "gradient")
-    group, first_row, row_count = groups.list_tiles(bounds, x.length("m"), BLOCK)
+    group, first_row, row_count = list_tiles(bounds, x.length("m"), BLOCK)
     slabs = jnp.stack([first_row, row_count], axis=1)
     of_slabs = quantizer.measure_slabs(x.array, slabs)[:, 0]
     if recipe.scaling == "tensor":

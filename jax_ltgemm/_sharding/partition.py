@@ -36,6 +36,12 @@ class Operation(Protocol):
     def reference(self, *arrays: jax.Array) -> Sequence[jax.Array]:
         """Computes the results from unsharded operands, in plain JAX."""
 
+    def why_only_xla(self, types: Sequence[Any]) -> str | None:
+        """Why no shard would make a custom call, if that is known from the operands' types."""
+
+    def in_xla(self, reason: str) -> "Operation":
+        """The same operation, kept from making any custom call for this reason."""
+
     def choose_partition(
         self,
         operands: Sequence[Partition],

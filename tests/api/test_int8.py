@@ -43,6 +43,62 @@ def test_xla_sums_exactly_past_float32(way, k):
     np.testing.assert_array_equal(lt.gemm(a, b, implementation="xla"), a.astype(I32) @ b)
 
 
+LONG = 140_000
+
+
+def long_operands():
+    """The sums are beyond int32 with either sign, small after huge partial sums, and ordinary."""
+    a, b = np.full((4, LONG), 127, I8), np.full((LONG, 4), 127, I8)
+    a[1], a[2, LONG // 2 + 1 :], a[3], b[:, 3] = -128, -127, extremes(LONG), -128
+    return a, b, a.astype(np.int64) @ b.astype(np.int64)
+
+
+@pytest.mark.parametrize("implementation", [None, "xla"])
+def test_a_floating_result_has_the_sum_beyond_int32(way, implementation):
+    a, b, want = long_operands()
+    found = lt.gemm(a, b, a_scale=np.full((4, 1), 0.5, F32), implementation=implementation)
+    np.testing.assert_array_equal(found, want.astype(F32) / 2)
+    wrapped = lt.gemm(a, b, implementation=implementation)
+    np.testing.assert_array_equal(wrapped, want.astype(I32))
+
+
+def test_the_first_k_that_could_overflow():
+    a = np.full(2**17, -128, I8)
+    assert lt.gemm(a, a, out_dtype=F32) == 2.0**31
+    assert lt.gemm(a, a, alpha=0.25, out_dtype=I32) == 2**29
+    shorter = spec((2**17 - 1,), I8)
+    assert "chunks" not in lt.explain(lt.gemm, shorter, shorter, out_dtype=F32)[0].reason
+
+
+def test_groups_and_gradients_have_the_sum_beyond_int32(way):
+    a, b, want = long_operands()
+    found = lt.ragged_dot(a, np.stack([b, b]), np.array([1, 3]), preferred_element_type=F32)
+    np.testing.assert_array_equal(found, want.astype(F32))
+    gradient = jax.grad(lambda scale: lt.gemm(a, b[:, :1], a_scale=scale).sum())
+    np.testing.assert_array_equal(gradient(np.ones((4, 1), F32)), want[:, :1].astype(F32))
+
+
+@pytest.mark.parametrize("unreduced", [set(), {"k"}], ids=["summed", "unreduced"])
+def test_shards_add_up_to_a_sum_beyond_int32(on_host_devices, unreduced):
+    a, b, want = long_operands()
+    gemm = functools.partial(lt.gemm, out_dtype=F32, out_sharding=jax.P(unreduced=unreduced))
+    with jax.set_mesh(jax.make_mesh((2,), ("k",), devices=jax.devices("cpu")[:2])):
+        a, b = jax.device_put((a, b), (jax.P(None, "k"), jax.P("k")))
+        found = jax.jit(lambda a, b: jax.sharding.reshard(gemm(a, b), jax.P()))(a, b)
+    # Each device rounds its share to float32. An unreduced result is summed in that type too.
+    np.testing.assert_allclose(found, want, atol=2**31 * (1e-4 if unreduced else 2**-23))
+
+
+def test_a_symbolic_k_may_be_long():
+    (k,), (a, b, want) = jax.export.symbolic_shape("k"), long_operands()
+    export = jax.export.export(
+        jax.jit(functools.partial(lt.gemm, out_dtype=F32)), platforms=["cpu"]
+    )
+    exported = export(spec((4, k), I8), spec((k, 4), I8))
+    with jax.default_device(jax.devices("cpu")[0]):
+        np.testing.assert_array_equal(exported.call(a, b), want.astype(F32))
+
+
 def test_xla_sums_over_several_axes_and_inside_shard_map(way):
     a, b = extremes(40, 3, 50), extremes(50, 4, 40)
     dot = functools.partial(

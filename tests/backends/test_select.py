@@ -1,4 +1,4 @@
-"""The choice among back ends, with a second one that takes what cuBLASLt cannot."""
+"""The choice among kernels and rewrites, with a toy kernel that takes what cuBLASLt cannot."""
 
 import dataclasses
 import functools
@@ -6,47 +6,64 @@ from unittest import mock
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 
 import jax_ltgemm as lt
 from jax_ltgemm._backends import devices, select
-from jax_ltgemm._backends.backend import Backend, NoKernel
-from jax_ltgemm._backends.record import describe_fallback
-from jax_ltgemm._core import reference
-from tests.support import emulated_cublaslt
+from jax_ltgemm._backends.kernel import Kernel
+from jax_ltgemm._backends.record import Record
+from jax_ltgemm._core import grouped, reference
+from jax_ltgemm._core.problem import sizes_of
+from tests.support import emulated_cublaslt, grouped_oracle
 from tests.support.emulation import planner_on_the_cpu
 from tests.support.lowered import lower, spec
-from tests.support.oracle import BF16, E5M2, I8, I32, check, operands
+from tests.support.oracle import BF16, E4M3, E5M2, F32, I8, I32, check, integers, normal, operands
 
 X, W, INT8_W = spec((32, 64), BF16), spec((64, 48), BF16), spec((64, 48), I8)
 
 
-def declines(problem, operands):
+def obstacle(problem, operands, device):
     return None if operands["b"].array.dtype == I8 else "the toy kernel needs int8 weights"
 
 
-def plan(problem, operands, device):
-    if operands["a"].array.size > 10_000:
-        raise NoKernel("the toy kernel takes only a few rows")
-    return problem, operands
+def why_slower(problem, operands, device):
+    return "the toy kernel takes only a few rows" if operands["a"].array.size > 10_000 else None
 
 
-def describe(plan):
-    return dataclasses.replace(describe_fallback(*plan, reason=""), implementation="kernel")
+def run(problem, operands, device):
+    """It gets the grouped form, which has no `bounds` if there is one group."""
+    if "bounds" in operands:
+        results = grouped.as_a_loop(reference.gemm, problem, operands)
+    else:
+        results = reference.gemm(problem, operands)
+    sizes, dtypes = sizes_of(operands), (operands["a"].dtype, I8, problem.out_dtype)
+    return results, lambda: Record(*map(sizes.get, "mnk"), 1, tuple(map(str, dtypes)), "kernel")
 
 
 @pytest.fixture
 def toy():
-    """Puts the second back end first, and gives its `execute`."""
-    execute = mock.Mock(side_effect=lambda plan: reference.gemm(*plan))
-    with planner_on_the_cpu(emulated_cublaslt.launch_traced):
-        backends = Backend(("cuda",), declines, plan, execute, describe), *select.BACKENDS
-        with mock.patch.object(select, "BACKENDS", backends):
-            yield execute
+    """Puts a toy kernel first, and gives its `run`."""
+    spy = mock.Mock(side_effect=run)
+    kernels = Kernel(obstacle=obstacle, why_slower=why_slower, run=spy), *select.KERNELS
+    with (
+        planner_on_the_cpu(emulated_cublaslt.launch_traced),
+        mock.patch.object(select, "KERNELS", kernels),
+    ):
+        yield spy
+
+
+def test_one_row_in_the_list_serves_grouped_products_too(toy):
+    x, w = integers((8, 16), BF16), integers((2, 16, 24), I8)
+    product = functools.partial(lt.ragged_dot, group_sizes=np.array([3, 5]))
+    with jax.default_device(jax.devices("cpu")[0]):
+        found = product(x, w, preferred_element_type=F32)
+    np.testing.assert_array_equal(found, grouped_oracle.ragged_dot(x, w, [3, 5]))
+    assert toy.call_count == 1
 
 
 @pytest.mark.parametrize("implementation", [None, "cuda"])
-def test_each_product_goes_to_the_first_back_end_that_takes_it(toy, implementation):
+def test_each_product_goes_to_the_first_kernel_that_takes_it(toy, implementation):
     def both(x, int8_w, w):
         return [lt.gemm(x, each, implementation=implementation) for each in (int8_w, w)]
 
@@ -54,7 +71,7 @@ def test_each_product_goes_to_the_first_back_end_that_takes_it(toy, implementati
     assert [record.implementation for record in records] == ["kernel", "cublaslt"]
 
 
-def test_lowering_runs_the_back_end_that_explain_names(toy):
+def test_lowering_runs_the_kernel_that_explain_names(toy):
     with jax.default_device(jax.devices("cpu")[0]):
         check(lt.gemm, **operands(8, 24, 16, BF16, b_dtype=I8), activation="relu")
     assert toy.call_count == 1
@@ -68,12 +85,12 @@ def test_xla_runs_what_all_refuse_and_explain_gives_each_reason(toy):
     )
 
 
-def test_an_algorithms_index_rules_other_back_ends_out(toy):
+def test_an_algorithms_index_rules_other_kernels_out(toy):
     (record,) = lt.explain(lt.gemm, X, INT8_W, tuning=lt.Tuning(algorithm=0))
     assert record.implementation == "xla" and "toy" not in record.reason
 
 
-def test_a_fault_of_cublas_does_not_keep_int8_from_other_back_ends(toy):
+def test_a_fault_of_cublas_does_not_keep_int8_from_other_kernels(toy):
     old = dataclasses.replace(devices.ASSUMED_H100, cublas=(12, 9, 1))
     with mock.patch.object(devices, "current_device", lambda: old):
         (record,) = lt.explain(lt.gemm, spec((32, 64), I8), INT8_W)
@@ -85,7 +102,7 @@ def test_cublaslt_means_cublaslt_alone(toy):
         lt.explain(lt.gemm, X, INT8_W, implementation="cublaslt")
 
 
-def test_cuda_lowers_as_cublaslt_does_while_that_is_the_only_back_end():
+def test_cuda_lowers_as_cublaslt_does_while_that_is_the_only_kernel():
     def gradient(implementation, recipe):
         linear = functools.partial(lt.linear, recipe=recipe, implementation=implementation)
         return lower(jax.grad(lambda x, w: linear(x, w).sum(), (0, 1)), X, W).text
@@ -131,3 +148,65 @@ def test_a_few_rows_with_nothing_to_fuse_are_left_to_xla(rows, n, options, expec
     (record,) = lt.explain(linear, spec((*rows, 4096), BF16), spec((4096, n), BF16))
     assert record.implementation == expected
     assert ("few rows" in record.reason) == (expected == "xla")
+
+
+@pytest.mark.parametrize("implementation", [None, "cublaslt"])
+@pytest.mark.parametrize(("rows", "few"), [(16, True), (1024, True), (8192, False)])
+@pytest.mark.parametrize("freeze", [lt.pack, functools.partial(lt.quantize, block=(-1, 1))])
+def test_dense_and_grouped_products_widen_a_weight_alike(rows, few, implementation, freeze):
+    w = jax.eval_shape(freeze, spec((2, 512, 512), BF16))
+    calls = [
+        (functools.partial(lt.einsum, "emk,ekn->emn"), spec((2, rows, 512), BF16), w),
+        (lt.ragged_dot, spec((2 * rows, 512), BF16), w, spec((2,), I32)),
+    ]
+    with mock.patch.object(devices, "current_device", lambda: devices.ASSUMED_H100):
+        records = [lt.explain(*call, implementation=implementation)[0] for call in calls]
+    widens = not few or implementation == "cublaslt"
+    for record in records:
+        assert (record.dtypes[1] == "bfloat16") == widens
+        assert ("widens" in record.reason) == widens
+
+
+@pytest.mark.parametrize(("rows", "expected"), [(64, "cublaslt"), (4096, "kernel")])
+def test_a_whole_stack_is_not_widened_for_a_few_rows(rows, expected):
+    w = jax.eval_shape(lambda w: lt.pack(w).mT, spec((32, 512, 512), BF16))
+    with mock.patch.object(devices, "current_device", lambda: devices.ASSUMED_H100):
+        (record,) = lt.explain(lt.ragged_dot, spec((rows, 512), BF16), w, spec((32,), I32))
+    assert record.implementation == expected
+    assert record.reason.startswith("a loop") == (rows == 64)
+
+
+def test_a_grouped_weight_stays_exact_if_asked(way):
+    w = lt.quantize(normal((2, 256, 36)), block=(128, 128))
+    x, sizes = integers((100, 256), BF16), np.array([30, 70])
+    want = grouped_oracle.ragged_dot(x, w.dequantize(), sizes)
+    found = lt.ragged_dot(x, w, sizes, preferred_element_type=F32)
+    assert np.linalg.norm(found - want) < 1e-6 * np.linalg.norm(want)
+
+
+def test_a_weight_stays_exact_when_k_is_sharded(on_host_devices):
+    w, x = lt.quantize(normal((512, 128)), block=(128, 128)), integers((100, 512), BF16)
+    want = x.astype(np.float64) @ np.asarray(w.dequantize(), np.float64)
+    with jax.set_mesh(jax.make_mesh((2,), ("k",), devices=jax.devices("cpu")[:2])):
+        x, w = jax.device_put(x, jax.P(None, "k")), jax.device_put(w, jax.P("k"))
+        found = lt.linear(x, w, out_dtype=F32, out_sharding=jax.P())
+    assert np.linalg.norm(np.asarray(found) - want) < 1e-6 * np.linalg.norm(want)
+
+
+@pytest.mark.parametrize(
+    ("count", "size", "options", "expected"),
+    [
+        (200, 136, {}, "xla"),
+        (8, 136, {}, "cublaslt"),
+        (200, 1032, {}, "cublaslt"),
+        (200, 136, {"implementation": "cuda"}, "cublaslt"),
+        (200, 256, {}, "kernel"),
+    ],
+)
+def test_many_small_products_with_block_scales_avoid_cublaslt(count, size, options, expected):
+    x, blocks = spec((count, size, size), E4M3), -(-size // 128)
+    a_scale, b_scale = (spec((count, rows, blocks), F32) for rows in (size, blocks))
+    with mock.patch.object(devices, "current_device", lambda: devices.ASSUMED_H100):
+        (record,) = lt.explain(lt.gemm, x, x, a_scale=a_scale, b_scale=b_scale, **options)
+    assert record.implementation == expected
+    assert ("a launch for each" in record.reason) == (expected == "xla")

@@ -4,15 +4,11 @@ It also refuses what cuBLASLt accepts but documents as unsupported, runs slowly 
 It lets a CPU run the planner. It proves nothing about cuBLASLt itself.
 """
 
-import dataclasses
-
 import jax
 import jax.numpy as jnp
 import ml_dtypes
 import numpy as np
 
-from jax_ltgemm._backends.cublaslt import CUBLASLT
-from jax_ltgemm._backends.cublaslt.execute import fill_buffers, finish
 from tests.support.oracle import (
     BF16,
     C64,
@@ -44,16 +40,9 @@ _KERNELS = {
 _ROUNDING = {"32F_FAST_16F": F16, "32F_FAST_16BF": BF16}
 
 
-def backend(launch):
-    """A back end that plans as cuBLASLt's does, and gives each call to `launch`."""
-    return dataclasses.replace(
-        CUBLASLT, execute=lambda plan: finish(plan, launch(plan.call, fill_buffers(plan)))
-    )
-
-
 def launch(call, operands):
-    """Takes the place of `jax_ltgemm._backends.cublaslt.call.launch`."""
-    buffers, attributes = _accept(call, operands), call.attributes()
+    buffers, attributes = operands, vars(call)
+    _refuse({**buffers, **call.results}, attributes)
 
     # As bytes, because a callback would narrow 64-bit types on a thread that has them off.
     def compute(raw):
@@ -73,17 +62,10 @@ def launch(call, operands):
 
 def launch_traced(call, operands):
     """The same without a callback, which partitioning and export refuse. It compiles slowly."""
+    _refuse({**operands, **call.results}, vars(call))
     with jax.enable_x64(True), jax.numpy_rank_promotion("allow"):
-        results = _compute(jnp, _accept(call, operands), call.results["d"], call.attributes())
+        results = _compute(jnp, dict(operands), call.results["d"], vars(call))
     return {n: results[n].reshape(s.shape) for n, s in call.results.items() if n != "workspace"}
-
-
-def _accept(call, operands):
-    buffers = {name: operands[name] for name in call.operands}
-    for name, array in buffers.items():
-        assert (array.shape, array.dtype) == (call.operands[name].shape, call.operands[name].dtype)
-    _refuse({**buffers, **call.results}, call.attributes())
-    return buffers
 
 
 def _sizes(buffers, attributes):

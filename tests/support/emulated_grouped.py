@@ -9,7 +9,6 @@ from tests.support.oracle import BF16, E4M3, E5M2, F16, F32, I8, I32
 
 
 def launch(call, buffers):
-    """Takes the place of `jax_ltgemm._backends.grouped.call.launch`."""
     out, bounds = call.results["out"], buffers["bounds"]
     _check(call, buffers)
     a, b = (buffers[name] for name in "ab")
@@ -23,7 +22,7 @@ def launch(call, buffers):
         z = jnp.einsum("erm,ern->emn", a, b, precision="highest")
         if "row_scale" in buffers:
             z = z * buffers["row_scale"][:, :, None] * buffers["column_scale"][:, None]
-        return [z.astype(out.dtype)]
+        return {"out": z.astype(out.dtype)}
 
     def multiply(name):
         a_full, b = a, buffers[name].astype(F32)
@@ -46,14 +45,14 @@ def launch(call, buffers):
     results = [
         _rounded(jnp.where(member, x, 0).sum(0), out.dtype).astype(out.dtype) for x in (y, z)
     ]
-    return results[: len(call.results)]
+    return dict(zip(call.results, results, strict=False))
 
 
-def spread(rows, places):
-    """Takes the place of `jax_ltgemm._backends.spread.launch`."""
+def spread(call, buffers):
+    rows, places = buffers["rows"], buffers["places"]
     assert rows.ndim == places.ndim == 2 and len(rows) == len(places) and places.dtype == I32
     assert rows.shape[1] * rows.dtype.itemsize % 16 == 0
-    return jnp.repeat(rows, places.shape[1], 0)[jnp.argsort(places.ravel())]
+    return {"out": jnp.repeat(rows, places.shape[1], 0)[jnp.argsort(places.ravel())]}
 
 
 def _rounded(x, dtype):

@@ -2,7 +2,7 @@
 
 import jax.numpy as jnp
 
-from jax_ltgemm._core.activations import apply_gate
+from jax_ltgemm._core.activations import apply_gate, parse_activation
 from jax_ltgemm._core.axes import pad_axis
 from jax_ltgemm._quantize import reference
 from tests.support.oracle import BF16, F16, F32, I32
@@ -10,8 +10,11 @@ from tests.support.oracle import BF16, F16, F32, I32
 _BLOCKS = {name: block for block, name in reference.TILES.items()}
 
 
-def launch(kernel, activation, kinds, operands, results):
-    """Takes the place of `jax_ltgemm._quantize.call.launch`."""
+def launch(call, operands):
+    kernel, results = call.kernel, call.results
+    activation = None if call.activation == "none" else parse_activation(call.activation)
+    tiles = {"straight": call.straight_tile, "transposed": call.transposed_tile}
+    kinds = {name: kind for name, kind in tiles.items() if kind != "absent"}
     inputs, found = [operands[name] for name in ("input", "gate", "up") if name in operands], {}
     ((shape, dtype),) = {(x.shape, x.dtype) for x in inputs}
     assert len(shape) == 3 and 0 not in shape and dtype in (BF16, F16, F32)
@@ -35,8 +38,6 @@ def launch(kernel, activation, kinds, operands, results):
             if scale_name in results:
                 swapped = kind == "row_blocks" or (kind, name) == ("squares", "transposed")
                 found[scale_name] = jnp.swapaxes(scale, 1, 2) if swapped else scale
-    for name, spec in results.items():
-        assert (found[name].shape, found[name].dtype) == (spec.shape, spec.dtype)
     return found
 
 

@@ -9,9 +9,8 @@ from tests.support.oracle import BF16, E4M3, F16, F32, I32
 
 
 def launch(call, buffers):
-    """Takes the place of `jax_ltgemm._backends.weight_only.call.launch`."""
     _check(call, buffers)
-    (splits, m, n), k = call.out.shape, buffers["x"].shape[1]
+    (splits, m, n), k = call.results["out"].shape, buffers["x"].shape[1]
 
     def spread(array):
         array = array.astype(F32).mT if call.layout == "k_last" else array.astype(F32)
@@ -33,8 +32,10 @@ def launch(call, buffers):
     bounds, row = buffers.get("bounds", np.array([0, m])), np.arange(m)[None]
     member = (bounds[:-1, None] <= row) & (row < bounds[1:, None])
     y = jnp.where(member[..., None], y, 0).sum(0, keepdims=True)
-    y = lax.reduce_precision(y, 8, jnp.finfo(call.out.dtype).nmant).astype(call.out.dtype)
-    return jnp.pad(y, [(splits - 1, 0), (0, 0), (0, 0)])
+    y = lax.reduce_precision(y, 8, jnp.finfo(call.results["out"].dtype).nmant).astype(
+        call.results["out"].dtype
+    )
+    return {"out": jnp.pad(y, [(splits - 1, 0), (0, 0), (0, 0)])}
 
 
 def _codes(call, codes):
@@ -63,10 +64,14 @@ def _input(call, x):
 
 def _check(call, buffers):
     x, codes, scale = buffers["x"], buffers["codes"], buffers["scale"]
-    (splits, m, n), k, groups = call.out.shape, x.shape[1], len(codes)
+    (splits, m, n), k, groups = call.results["out"].shape, x.shape[1], len(codes)
     order = -1 if call.layout == "k_last" else 1
     per_row = 1 if call.layout != "words" else 8 if "4" in call.code_type else 4
-    assert x.shape == (m, k) and x.dtype in (BF16, F16) and call.out.dtype in (BF16, F16, F32)
+    assert (
+        x.shape == (m, k)
+        and x.dtype in (BF16, F16)
+        and call.results["out"].dtype in (BF16, F16, F32)
+    )
     assert codes.shape[1:] == (-(-k // per_row), n)[::order]
     assert codes.dtype == (np.uint32 if call.layout == "words" else getattr(jnp, call.code_type))
     counts = -(-k // (call.scale_k or k)), -(-n // (call.scale_n or n))

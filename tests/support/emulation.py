@@ -2,21 +2,18 @@
 
 import contextlib
 import functools
+import types
 from unittest import mock
 
 import jax
 from jax.interpreters import mlir
 
-from jax_ltgemm._backends import devices, select
-from jax_ltgemm._backends import spread as spread_call
-from jax_ltgemm._backends.grouped import call as grouped_call
-from jax_ltgemm._backends.weight_only import call as weight_only_call
-from jax_ltgemm._gemm.lowering import lower_elsewhere, lower_for_cuda
+from jax_ltgemm._backends import devices, ffi
+from jax_ltgemm._gemm.lowering import lower as lower_product
 from jax_ltgemm._gemm.primitive import gemm_p
-from jax_ltgemm._quantize import call as quantizer_call
 from jax_ltgemm._quantize.lowering import lower as lower_quantizer
 from jax_ltgemm._quantize.primitive import quantize_p
-from jax_ltgemm._ragged import lowering as ragged_lowering
+from jax_ltgemm._ragged.lowering import lower as lower_groups
 from jax_ltgemm._ragged.permute import lower_spread, spread_p
 from jax_ltgemm._ragged.primitive import ragged_p
 from tests.support import (
@@ -26,30 +23,48 @@ from tests.support import (
     emulated_weight_only,
 )
 
+_LOWERING_RULES = {
+    gemm_p: lower_product,
+    ragged_p: lower_groups,
+    quantize_p: lower_quantizer,
+    spread_p: lower_spread,
+}
+# Each takes the call and its operands, and returns its results by name. The call has the attributes
+# as its fields, and the buffers' types as `operands` and `results`.
+EMULATORS = {
+    ffi.MATMUL: emulated_cublaslt.launch,
+    ffi.QUANTIZE: emulated_quantizer.launch,
+    ffi.GROUPED: emulated_grouped.launch,
+    ffi.SPREAD: emulated_grouped.spread,
+    ffi.WEIGHT_ONLY: emulated_weight_only.launch,
+}
+
 
 def _lower_on_the_cpu(as_for_cuda):
-    product = lower_for_cuda if as_for_cuda else lower_elsewhere
-    mlir.register_lowering(gemm_p, product, "cpu")
-    mlir.register_lowering(quantize_p, functools.partial(lower_quantizer, as_for_cuda), "cpu")
-    grouped = ragged_lowering.lower_for_cuda if as_for_cuda else ragged_lowering.lower_elsewhere
-    mlir.register_lowering(ragged_p, grouped, "cpu")
-    mlir.register_lowering(spread_p, functools.partial(lower_spread, as_for_cuda), "cpu")
+    for primitive, rule in _LOWERING_RULES.items():
+        mlir.register_lowering(primitive, functools.partial(rule, as_for_cuda), "cpu")
     jax.clear_caches()
+
+
+def _emulate(emulators, target, operands, results, **attributes):
+    """Takes the place of `ffi.launch`."""
+    specs = {name: jax.ShapeDtypeStruct(x.shape, x.dtype) for name, x in operands.items()}
+    call = types.SimpleNamespace(operands=specs, results=results, **attributes)
+    found = emulators[target](call, operands)
+    wanted = {name: spec for name, spec in results.items() if name != "workspace"}
+    for name, spec in wanted.items():
+        assert (found[name].shape, found[name].dtype) == (spec.shape, spec.dtype), name
+    return {name: found[name] for name in wanted}
 
 
 @contextlib.contextmanager
 def planner_on_the_cpu(launch=emulated_cublaslt.launch):
     """Lowers for the CPU as for an H100, with emulators in place of cuBLASLt and our kernels."""
+    emulate = functools.partial(_emulate, EMULATORS | {ffi.MATMUL: launch})
     _lower_on_the_cpu(as_for_cuda=True)
     try:
         with (
-            mock.patch.object(
-                select, "BACKENDS", (*select.BACKENDS[:-1], emulated_cublaslt.backend(launch))
-            ),
-            mock.patch.object(quantizer_call, "launch", emulated_quantizer.launch),
-            mock.patch.object(grouped_call, "launch", emulated_grouped.launch),
-            mock.patch.object(spread_call, "launch", emulated_grouped.spread),
-            mock.patch.object(weight_only_call, "launch", emulated_weight_only.launch),
+            mock.patch.object(ffi, "launch", emulate),
             mock.patch.object(devices, "current_device", lambda: devices.ASSUMED_H100),
         ):
             yield

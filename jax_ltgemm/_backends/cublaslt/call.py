@@ -20,12 +20,12 @@ from typing import Any, Literal
 import jax
 import numpy as np
 
+from jax_ltgemm._backends import ffi
 from jax_ltgemm._core.axes import BLOCK, Size, ceil_div, round_up
 from jax_ltgemm._core.precision import Compute
 from jax_ltgemm._core.tuning import Tuning
 
-# The suffix changes whenever the buffers or attributes do, so that stale executables fail to load.
-TARGET = "ltgemm_matmul_v1"
+TARGET = ffi.MATMUL
 WORKSPACE_ALIGNMENT = 256
 # cuBLAS 13.1's heuristic can divide by zero when it plans for one multiprocessor.
 FEWEST_SMS = 8
@@ -130,8 +130,13 @@ def scale_shape(mode: ScaleMode, outer: Size, k: Size) -> tuple[Size, Size]:
 
 def launch(call: Call, operands: Mapping[str, jax.Array]) -> dict[str, jax.Array]:
     """Emits the call."""
-    aliases = {list(call.operands).index("c"): 0} if call.in_place else None
-    matmul = jax.ffi.ffi_call(TARGET, list(call.results.values()), input_output_aliases=aliases)
-    with jax.named_scope("ltgemm_matmul_{}x{}x{}_{}".format(*call.shape, call.epilogue)):
-        results = matmul(*(operands[name] for name in call.operands), **call.attributes())
-    return dict(zip(call.results, results, strict=True))
+    for name, wanted in call.operands.items():
+        assert (operands[name].shape, operands[name].dtype) == (wanted.shape, wanted.dtype), name
+    return ffi.launch(
+        TARGET,
+        {name: operands[name] for name in call.operands},
+        call.results,
+        detail="{}x{}x{}_{}".format(*call.shape, call.epilogue),
+        overwrites="c" if call.in_place else None,
+        **call.attributes(),
+    )

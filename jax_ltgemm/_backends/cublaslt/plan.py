@@ -7,16 +7,15 @@ import jax
 import numpy as np
 from jax import lax
 
-from jax_ltgemm._backends.backend import NoKernel
 from jax_ltgemm._backends.cublaslt.call import Call, scale_shape
 from jax_ltgemm._backends.cublaslt.fusion import (
     Fusion,
     fusions,
-    is_many_small_products,
     rounded_bias_dtype,
 )
 from jax_ltgemm._backends.cublaslt.padding import ALIGNMENT, Counts, Dims, pad
 from jax_ltgemm._backends.devices import Device
+from jax_ltgemm._backends.kernel import NoKernel
 from jax_ltgemm._backends.known_faults import (
     AMAX_OF_BIAS,
     INT8,
@@ -30,7 +29,6 @@ from jax_ltgemm._core import reference
 from jax_ltgemm._core.axes import MAX_LENGTH, Labelled, Size, flat_size
 from jax_ltgemm._core.dtypes import (
     COMPLEX,
-    E5M2,
     EIGHT_BIT,
     F32,
     F64,
@@ -69,18 +67,6 @@ class Plan:
     call: Call
     relu_follows: bool = False
     notes: tuple[str, ...] = ()
-
-
-def declines(problem: Problem, operands: Operands) -> str | None:
-    if problem.dtypes[0] == I8 and not problem.insists_on_a_kernel:
-        layout = choose_layout(operands, problem.out_axes, k_last=True)
-        if is_many_small_products(operands, layout):
-            return "cuBLASLt would take a launch for each of these small int8 products"
-    a, b = (operands[name].dtype for name in "ab")
-    if operands["b"].packing:
-        return f"cuBLASLt has no kernel for {a} x packed {b}"
-    mixed = (a in FP8) != (b in FP8) or (a == I8) != (b == I8)
-    return f"cuBLASLt has no kernel for {a} x {b}" if mixed or a == b == E5M2 else None
 
 
 def plan(problem: Problem, operands: Operands, device: Device) -> Plan:

@@ -1,14 +1,16 @@
 """Rounding a frozen weight's values to the activations' 16-bit type, in a kernel or beforehand."""
 
 import dataclasses
+from collections.abc import Sequence
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 
 from jax_ltgemm._core import reference
 from jax_ltgemm._core.axes import Labelled
 from jax_ltgemm._core.dtypes import E4M3, F16, F32, SIXTEEN_BIT
-from jax_ltgemm._core.problem import Operands, Problem, Purpose, without
+from jax_ltgemm._core.problem import Evaluate, Operands, Problem, Purpose, without
 
 
 def has_16_bit_activations(problem: Problem) -> bool:
@@ -27,6 +29,13 @@ def may_round(problem: Problem, operands: Operands) -> bool:
     return has_16_bit_activations(problem) and not exact
 
 
+def pin_precision(problem: Problem, operands: Operands) -> Problem:
+    """Keeps a weight that must be exact so, whatever type the result is given from here on."""
+    if has_16_bit_activations(problem) and not may_round(problem, operands):
+        return dataclasses.replace(problem, precision=lax.Precision.HIGHEST)
+    return problem
+
+
 def within_range(problem: Problem, operands: Operands) -> Operands:
     """Moves a power of two from the scales to `b_factor`, if float16 might lack their range."""
     scale = operands["b_scale"]
@@ -43,14 +52,14 @@ def within_range(problem: Problem, operands: Operands) -> Operands:
     }
 
 
-def widen(problem: Problem, operands: Operands) -> tuple[Problem, Operands]:
-    """The same product with a temporary 16-bit weight."""
+def widened(multiply: Evaluate, problem: Problem, operands: Operands) -> Sequence[jax.Array]:
+    """Computes the problem's results with a temporary 16-bit weight."""
     dtype, operands = problem.arithmetic.dtypes[0], within_range(problem, operands)
     # Tied to `a`, the temporary is not shared with the backward pass, or hoisted out of a loop.
     a, b = lax.optimization_barrier((operands["a"], operands["b"]))
     operands = {**operands, "a": a, "b": b}
     problem = dataclasses.replace(problem, weight_only=False)
     if dtype != F16 or "b_factor" not in operands:
-        return problem, reference.widen_weight(operands, dtype)
-    widened = reference.widen_weight(without(operands, "b_factor"), dtype)
-    return problem, {**widened, "b_scale": operands["b_factor"]}
+        return multiply(problem, reference.widen_weight(operands, dtype))
+    others = reference.widen_weight(without(operands, "b_factor"), dtype)
+    return multiply(problem, {**others, "b_scale": operands["b_factor"]})

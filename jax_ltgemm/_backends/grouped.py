@@ -1,13 +1,32 @@
-"""Our grouped kernel for Hopper: which products it takes, and how their operands become buffers."""
+"""Our grouped kernel for Hopper: which products it takes, and how their operands become buffers.
 
-from collections.abc import Sequence
+`cuda/kernels/grouped.cu` explains its attributes. With E groups, its buffers are:
+
+                    Ragged rows               Ragged K      Ragged K in 8 bits
+    a               [M, K]                    [K, M]        [K / 128, M, 128]
+    b, b_gate       [E, K, N] or [E, N, K]    [K, N]        [K / 128, N, 128]
+    out             [M, N]                    [E, M, N]     [E, M, N]
+    preactivation   [M, N]
+    bounds          [E + 1], in int32         [E + 1]       [E + 1], multiples of 128
+
+The rest are optional, and in float32:
+
+    row_scale       [M]                                     [E, M]
+    column_scale    [E, N]                                  [E, N]
+    bias            [E, N]
+    out_scale       [M]
+    a_blocks        [blocks of K, M]
+    b_blocks        [E, blocks of N, blocks of K]
+
+The rows of every operand and result must be a multiple of 16 bytes long.
+"""
 
 import jax
 import jax.numpy as jnp
 
-from jax_ltgemm._backends.as_groups import Kernel
+from jax_ltgemm._backends import ffi, widening
 from jax_ltgemm._backends.devices import Device
-from jax_ltgemm._backends.grouped import call
+from jax_ltgemm._backends.kernel import Emitted, Kernel
 from jax_ltgemm._backends.record import Record
 from jax_ltgemm._core import reference
 from jax_ltgemm._core.axes import BLOCK, Labelled, Size, ceil_div, round_up
@@ -20,6 +39,7 @@ from jax_ltgemm._core.problem import (
     group_count,
     has_ragged_k,
     sizes_of,
+    subset,
 )
 
 _MAX_LENGTH = 2**30
@@ -27,13 +47,23 @@ _ROW_BYTES = 16  # TMA needs every row to be a multiple of this long.
 _TILE_ROWS, _TILE_COLUMNS = 128, 256
 # With this many tiles side by side, one idle block costs less than a pair's shared loads save.
 _MANY_TILES = 15
+# With this many, cuBLASLt's launches cost more than any idle multiprocessors.
+_MANY_MATRICES = 8
+
+
+def applies(problem: Problem, operands: Operands) -> bool:
+    """cuBLASLt has no groups, gate or int8 epilogue, and takes a launch for each scaled matrix."""
+    if "bounds" in operands or "b_gate" in operands:
+        return not widening.may_round(problem, operands)  # It then gets the widened weight.
+    if problem.dtypes[0] == I8:
+        return bool(_scales(operands))
+    batch = operands["a"].varies & operands["b"].varies & set(problem.out_axes)
+    return problem.dtypes[0] in FP8 and bool(batch & _scale_axes(operands))
 
 
 def obstacle(problem: Problem, operands: Operands, device: Device) -> str | None:
     """Why the kernel cannot run this product, if it cannot."""
     arithmetic = problem.arithmetic
-    if problem.implementation not in (None, "cuda"):
-        return f'implementation="{problem.implementation}" asks for that'
     if not device.is_hopper:
         return f"the grouped kernel needs a Hopper GPU, and this is {device}"
     if arithmetic.dtypes[0] not in (*SIXTEEN_BIT, *EIGHT_BIT) or arithmetic.compute == "16F":
@@ -45,15 +75,36 @@ def obstacle(problem: Problem, operands: Operands, device: Device) -> str | None
     lengths = [*sizes_of(operands).values(), group_count(operands)]
     if any(isinstance(length, int) and not 0 < length <= _MAX_LENGTH for length in lengths):
         return "the grouped kernel needs axes of lengths from 1 to 2**30"
-    if _has_block_scales(problem, operands):
-        elementwise = "".join(operands[name].non_unit_axes for name in _scales(operands))
-        if set(elementwise) & set("kn") or block_size(operands) != BLOCK:
-            return "along k, the grouped kernel takes only scales of 1 x 128 and 128 x 128"
+    if problem.weight_only and reference.scaled_along_k(problem, operands):
+        return "the grouped kernel takes no weight that is packed or has scales along k"
+    is_odd = _scale_axes(operands) & set("kn") or block_size(operands) != BLOCK
+    if is_odd and _has_block_scales(problem, operands):
+        return "along k, the grouped kernel takes only scales of 1 x 128 and 128 x 128"
     return device.why_no_kernels() or None
 
 
-def run(problem: Problem, operands: Operands, device: Device) -> tuple[list[jax.Array], Record]:
-    """Emits the call, and says what it does."""
+def why_slower(problem: Problem, operands: Operands, device: Device) -> str | None:
+    """cuBLASLt has tiles of many sizes, and the kernel only one."""
+    if not problem.from_dense:
+        return None
+    sizes, count = sizes_of(operands), group_count(operands)
+    columns = sizes["n"] * (2 if "b_gate" in operands else 1)
+    tiles = count * ceil_div(sizes["m"] // count, _TILE_ROWS) * ceil_div(columns, _TILE_COLUMNS)
+    if not isinstance(tiles * sizes["k"], int):
+        return "the grouped kernel takes dense products only of known sizes"
+    if sizes["k"] % 16 or sizes["n"] % 16:
+        return "the grouped kernel would have to pad these operands"
+    if count >= _MANY_MATRICES:
+        return None
+    waves = ceil_div(tiles, device.multiprocessors)
+    used = sizes["m"] * columns / (waves * device.multiprocessors * _TILE_ROWS * _TILE_COLUMNS)
+    # A fused gate saves a pass over 16-bit results, and a fused int8 epilogue one over 32-bit sums.
+    if used < (0.9 if "b_gate" in operands else 0.6):
+        return "the grouped kernel's tiles would leave too much of the GPU idle"
+    return None
+
+
+def run(problem: Problem, operands: Operands, device: Device) -> Emitted:
     operands, notes = _dequantize_if_needed(problem, operands)
     rows, columns = problem.out_axes[-2], problem.out_axes[-1]
     summed = contracted(operands, problem.out_axes)
@@ -87,14 +138,16 @@ def run(problem: Problem, operands: Operands, device: Device) -> tuple[list[jax.
     activation = problem.hidden_activation if "b_gate" in operands else problem.activation
     fast = problem.arithmetic.fast_accumulation and "a_blocks" not in buffers
     group_rows = sizes[rows] if has_ragged_k(problem) else ceil_div(sizes[rows], sizes["e"])
-    emitted = call.Call(
-        results=dict.fromkeys(problem.results, out),
+    found = ffi.launch(
+        ffi.GROUPED,
+        buffers,
+        dict.fromkeys(problem.results, out),
         activation=activation.name if activation else "none",
         b_has_k_first=b_axes[-1] == columns,
         promote=dtypes[0] in FP8 and not fast,
         cluster_size=cluster_size(group_rows, sizes[columns] * (2 if "b_gate" in operands else 1)),
     )
-    results = [x[..., : sizes[rows], : sizes[columns]] for x in call.launch(emitted, buffers)]
+    results = [x[..., : sizes[rows], : sizes[columns]] for x in found.values()]
 
     fused = [name for name in ("a_scale", "b_scale", "bias", "b_gate") if name in operands]
     fused += [activation.name] if activation else []
@@ -105,13 +158,17 @@ def run(problem: Problem, operands: Operands, device: Device) -> tuple[list[jax.
     notes += ["transposes b: 8-bit types need k last"] if transposed else []
     types = tuple(map(str, (*dtypes, problem.out_dtype)))
     m, n, k = (sizes[label] for label in named.values())
-    return results, Record(
+    return results, lambda: Record(
         m, n, k, 1, types, "kernel", tuple(fused), pads, transposed, "; ".join(notes)
     )
 
 
-def _scales(operands: Operands) -> Sequence[str]:
-    return [name for name in ("a_scale", "b_scale") if name in operands]
+def _scales(operands: Operands) -> Operands:
+    return subset(operands, "a_scale", "b_scale")
+
+
+def _scale_axes(operands: Operands) -> set[str]:
+    return {label for scale in _scales(operands).values() for label in scale.non_unit_axes}
 
 
 def _has_block_scales(problem: Problem, operands: Operands) -> bool:
@@ -162,4 +219,4 @@ def cluster_size(group_rows: Size, columns: Size) -> int:
     return 1 if is_one_short_row and width % 2 else 2
 
 
-GROUPED = Kernel(obstacle, run)
+GROUPED = Kernel(applies=applies, obstacle=obstacle, why_slower=why_slower, run=run)

@@ -1,12 +1,32 @@
-"""Our weight-only kernels: which products they take, and how their operands become buffers."""
+"""Our kernels for 16-bit activations times a frozen weight in 4 or 8 bits.
+
+`cuda/kernels/weight_only.cuh` has their formula and attributes. With E groups, their buffers are:
+
+    x        [M, K]
+    codes    Words [E, K / codes in a word, N], or bytes [E, N, K] or [E, K, N].
+    scale    [E or 1, ., .], with the last two axes in the order of the codes'.
+    out      [splits of K, M, N]
+
+The rest are optional:
+
+    zero     Like the scale.
+    factor   [E], in float32.
+    bias     [E, N]
+    bounds   [E + 1], in int32. Without it, there is one group that has all the rows.
+
+Tiles of 8 or 16 rows select `few_rows.cu`. Tiles of 64 or 128 select `many_rows.cu`, which alone
+can split K, and needs the rows of `x` and of `codes` to be a multiple of 16 bytes long.
+"""
+
+from typing import Literal
 
 import jax
 import jax.numpy as jnp
 
-from jax_ltgemm._backends.as_groups import Kernel, dense_backend
+from jax_ltgemm._backends import ffi, widening
 from jax_ltgemm._backends.devices import Device
+from jax_ltgemm._backends.kernel import Emitted, Kernel
 from jax_ltgemm._backends.record import Record
-from jax_ltgemm._backends.weight_only import call, widening
 from jax_ltgemm._core import reference
 from jax_ltgemm._core.axes import Labelled, ceil_div
 from jax_ltgemm._core.dtypes import E4M3, E8M0, F32, I8, I32, SIXTEEN_BIT, U8
@@ -34,8 +54,6 @@ def applies(problem: Problem, operands: Operands) -> bool:
 def obstacle(problem: Problem, operands: Operands, device: Device) -> str | None:
     """Why neither kernel can run this product, if neither can."""
     b, (k, n) = operands["b"], _labels(problem, operands)
-    if problem.implementation not in (None, "cuda"):
-        return f'implementation="{problem.implementation}" asks for that'
     if any(model.capability < (8, 0) for model in device.models):
         return f"the weight-only kernels need compute capability 8.0, and this is {device}"
     if problem.out_dtype not in (*SIXTEEN_BIT, F32):
@@ -57,8 +75,14 @@ def obstacle(problem: Problem, operands: Operands, device: Device) -> str | None
     return device.why_no_kernels() or None
 
 
-def run(problem: Problem, operands: Operands, device: Device) -> tuple[list[jax.Array], Record]:
-    """Emits the call, and says what it does."""
+def why_slower(problem: Problem, operands: Operands, device: Device) -> str | None:
+    groups = problem.all_groups if isinstance(problem.all_groups, int) else group_count(operands)
+    if operands["a"].length("m") > _MANY_ROWS * groups and widening.may_round(problem, operands):
+        return f"there are over {_MANY_ROWS} rows" + (" for each matrix" if groups > 1 else "")
+    return None
+
+
+def run(problem: Problem, operands: Operands, device: Device) -> Emitted:
     tile_rows = _tile_rows(problem, operands, device)
     assert tile_rows
     if _rounds_weight(problem, operands, tile_rows):
@@ -69,10 +93,13 @@ def run(problem: Problem, operands: Operands, device: Device) -> tuple[list[jax.
     is_whole = splits == 1 and not problem.returns_preactivation
     left_over = subset(operands, "bias") if splits > 1 else {}
     activation = problem.activation if is_whole else None
-    emitted = call.Call(
-        out=jax.ShapeDtypeStruct(
-            (splits, sizes["m"], sizes[n]), problem.out_dtype if is_whole else F32
-        ),
+    buffer = jax.ShapeDtypeStruct(
+        (splits, sizes["m"], sizes[n]), problem.out_dtype if is_whole else F32
+    )
+    out = ffi.launch(
+        ffi.WEIGHT_ONLY,
+        {name: x for name, x in buffers.items() if name not in left_over},
+        {"out": buffer},
         activation=activation.name if activation else "none",
         code_type=b.dtype.name,
         layout="words" if b.packing else "k_last" if b.axes[-1] == k else "n_last",
@@ -80,8 +107,7 @@ def run(problem: Problem, operands: Operands, device: Device) -> tuple[list[jax.
         scale_k=_span(operands["b_scale"], k),
         scale_n=_span(operands["b_scale"], n),
         tile_rows=tile_rows,
-    )
-    out = call.launch(emitted, {name: x for name, x in buffers.items() if name not in left_over})
+    )["out"]
     if is_whole:
         results = [out[0]]
     else:
@@ -96,7 +122,7 @@ def run(problem: Problem, operands: Operands, device: Device) -> tuple[list[jax.
     notes += [f"XLA adds {splits} splits of k, which fill the GPU"] if splits > 1 else []
     types = tuple(map(str, (operands["a"].dtype, b.dtype, problem.out_dtype)))
     shape = sizes["m"], sizes[n], sizes[k], 1
-    return results, Record(*shape, types, "kernel", tuple(fused), reason="; ".join(notes))
+    return results, lambda: Record(*shape, types, "kernel", tuple(fused), reason="; ".join(notes))
 
 
 def _labels(problem: Problem, operands: Operands) -> tuple[str, str]:
@@ -110,7 +136,7 @@ def _span(scale: Labelled, label: str) -> int:
     return 1 if label in axes else scale.block if label.upper() in axes else 0
 
 
-def _x_scales(operands: Operands) -> call.XScales | None:
+def _x_scales(operands: Operands) -> Literal["whole", "by_row", "by_block"] | None:
     """The scales with which the kernel can make `a` from `a_source`, if there are any."""
     if "a_source" not in operands or operands["a_source"].dtype not in SIXTEEN_BIT:
         return None
@@ -189,14 +215,4 @@ def _buffers(problem: Problem, operands: Operands) -> dict[str, jax.Array]:
     return buffers
 
 
-def _why_slower(problem: Problem, operands: Operands, device: Device) -> str | None:
-    many = operands["a"].length("m") > _MANY_ROWS * group_count(operands)
-    return (
-        f"there are over {_MANY_ROWS} rows"
-        if many and widening.may_round(problem, operands)
-        else None
-    )
-
-
-WEIGHT_ONLY = Kernel(obstacle, run)
-WEIGHT_ONLY_BACKEND = dense_backend(WEIGHT_ONLY, applies, _why_slower)
+WEIGHT_ONLY = Kernel(applies=applies, obstacle=obstacle, why_slower=why_slower, run=run)

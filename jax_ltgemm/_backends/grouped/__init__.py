@@ -1,1 +1,0 @@
-"""The grouped kernel, which runs `ragged_dot`, and some dense products as a single group."""

@@ -1,0 +1,44 @@
+"""`Kernel`: what a way of running products on a GPU must provide."""
+
+import dataclasses
+from collections.abc import Callable
+
+import jax
+
+from jax_ltgemm._backends.devices import Device
+from jax_ltgemm._backends.record import Record
+from jax_ltgemm._core.problem import Implementation, Operands, Problem
+
+# What `reference.gemm` would return, and a function that gives the product's row in `explain`.
+Emitted = tuple[list[jax.Array], Callable[[], Record]]
+
+
+class NoKernel(Exception):
+    """A kernel does not take the product. The message says why, and `explain` shows it."""
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Kernel:
+    """A kernel's functions, which see one device's product while JAX lowers a program.
+
+    Attributes:
+        applies: Whether it is meant for this kind of product, as that was called. If not, it is
+            passed over without a reason.
+        obstacle: Why it cannot compute all of the product, or `None`.
+        why_slower: Why a later kernel or a rewrite would be faster, or `None`.
+        run: Emits the call. It raises `NoKernel` for an obstacle that only planning reveals.
+        takes_groups: The last three get the grouped form `mk,ekn->mn`, even of a dense product,
+            which has no `bounds` if it is one group. Otherwise it is given only dense products.
+        implementations: The values of `implementation`, besides `None`, that allow it.
+    """
+
+    applies: Callable[[Problem, Operands], bool] = lambda problem, operands: True
+    obstacle: Callable[[Problem, Operands, Device], str | None]
+    why_slower: Callable[[Problem, Operands, Device], str | None]
+    run: Callable[[Problem, Operands, Device], Emitted]
+    takes_groups: bool = True
+    implementations: tuple[Implementation, ...] = ("cuda",)
+
+    def refusal(self, problem: Problem, operands: Operands, device: Device) -> str | None:
+        question = problem, operands, device
+        return self.obstacle(*question) or self.why_slower(*question)
