@@ -25,6 +25,7 @@ from jax_ltgemm._convert.view import mesh_axes
 from jax_ltgemm._core.shapes import Shape
 from jax_ltgemm._fp8.recipe import Recipe
 from jax_ltgemm._quantize.frozen import Frozen
+from jax_ltgemm._sharding import meshes
 
 _Params = TypeVar("_Params")
 
@@ -147,9 +148,9 @@ def _named_sharding(w: Any) -> NamedSharding | None:
 def _sharded(function: Callable[..., jax.Array], w: jax.Array, sharding: NamedSharding) -> Any:
     if not sharding.mesh.explicit_axes:
         return jax.jit(function, out_shardings=sharding)(w)
-    axes = sharding.mesh.explicit_axes
-    with jax.sharding.use_abstract_mesh(sharding.mesh.abstract_mesh):
-        return jax.jit(jax.sharding.auto_axes(function, axes=axes, out_sharding=sharding))(w)
+    mesh = sharding.mesh.abstract_mesh
+    with jax.sharding.use_abstract_mesh(mesh):
+        return jax.jit(meshes.with_automatic_axes(function, mesh, sharding))(w)
 
 
 def _factors_of(use: Site, axes: Sequence[int] | None = None) -> tuple[Factor, ...]:

@@ -81,9 +81,8 @@ def as_array(value: Any, aval: Any, use: str) -> Any:
 def compute_as(aval: Any, function: Callable[..., jax.Array], *args: Any) -> jax.Array:
     """Gives the function's result the type `aval`, and leaves explicit mesh axes to XLA within."""
     leaves: Sequence[Any] = jax.tree.leaves(args)
-    if mesh := meshes.explicit_mesh([aval, *map(jax.typeof, leaves)]):
-        sharding = NamedSharding(mesh, aval.sharding.spec)
-        function = jax.sharding.auto_axes(function, axes=mesh.explicit_axes, out_sharding=sharding)
+    mesh = meshes.explicit_mesh([aval, *map(jax.typeof, leaves)])
+    function = meshes.with_automatic_axes(function, mesh, aval.sharding.spec)
     with jax.sharding.use_abstract_mesh(mesh) if mesh else contextlib.nullcontext():
         return typed_as(aval, function(*args))
 
