@@ -11,10 +11,10 @@ import jax.numpy as jnp
 from jax_ltgemm._backends.kernel import Emitted, NoKernel
 from jax_ltgemm._core.axes import Labelled, Sizes, flat_size
 from jax_ltgemm._core.dtypes import I32
-from jax_ltgemm._core.problem import WEIGHT, Operands, Problem, contracted, sizes_of
+from jax_ltgemm._core.problem import Operands, Problem, contracted, sizes_of
+from jax_ltgemm._core.weight import weight_and
 
 _OF_ROWS = ("a", "a_scale", "a_source")
-_OF_GROUPS = (*WEIGHT, "b_gate", "bias")
 
 
 def run_dense(
@@ -78,9 +78,10 @@ def _find_form(problem: Problem, operands: Operands) -> _Form:
     n = columns[-1]
     batch = "".join(label for label in b.labels if label not in k + n)
     rows = "".join(label for label in problem.out_axes if label not in batch + n)
+    taken = weight_and(operands, *_OF_ROWS, "b_gate", "bias")
     for name, x in operands.items():
         allowed = batch + rows + k if name in _OF_ROWS else batch + k + n
-        if name not in (*_OF_ROWS, *_OF_GROUPS) or not x.varies <= set(allowed):
+        if name not in taken or not x.varies <= set(allowed):
             raise NoKernel(f"our kernels do not take such a {name}")
     if b.packing and b.packing.label not in k + n:
         raise NoKernel("our kernels need a weight that is packed within its matrices")

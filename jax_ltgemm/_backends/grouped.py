@@ -41,6 +41,7 @@ from jax_ltgemm._core.problem import (
     sizes_of,
     subset,
 )
+from jax_ltgemm._core.weight import weight_of
 
 _MAX_LENGTH = 2**30
 _ROW_BYTES = 16  # TMA needs every row to be a multiple of this long.
@@ -183,7 +184,7 @@ def _dequantize_if_needed(problem: Problem, operands: Operands) -> tuple[Operand
         return operands, []
     for name in reference.scaled_along_k(problem, operands):
         if name == "b":
-            operands = dict(reference.widen_weight(operands, dtype))
+            operands = reference.widen(weight_of(operands), dtype).put_in(operands)
         else:
             sizes = sizes_of(operands)
             a = reference.apply_scale(operands["a"], operands.pop("a_scale"), F32, sizes)

@@ -31,6 +31,7 @@ from jax_ltgemm._core import reference
 from jax_ltgemm._core.axes import Labelled, ceil_div
 from jax_ltgemm._core.dtypes import E4M3, E8M0, F32, I8, I32, SIXTEEN_BIT, U8
 from jax_ltgemm._core.problem import Operands, Problem, contracted, group_count, sizes_of, subset
+from jax_ltgemm._core.weight import CodedWeight, weight_of
 
 _MAX_LENGTH = 2**30
 _CHUNK, _WIDE_COLUMNS = 128, 256  # As in `cuda/kernels/weight_only.h`.
@@ -53,24 +54,24 @@ def applies(problem: Problem, operands: Operands) -> bool:
 
 def obstacle(problem: Problem, operands: Operands, device: Device) -> str | None:
     """Why neither kernel can run this product, if neither can."""
-    b, (k, n) = operands["b"], _labels(problem, operands)
+    weight, (k, n) = weight_of(operands), _labels(problem, operands)
     if any(model.capability < (8, 0) for model in device.models):
         return f"the weight-only kernels need compute capability 8.0, and this is {device}"
     if problem.out_dtype not in (*SIXTEEN_BIT, F32):
         return f"the weight-only kernels do not write {problem.out_dtype}"
-    if b.packing and b.packing.label != k:
+    if weight.codes.packing and weight.codes.packing.label != k:
         return "the weight is packed along the result's columns, and not along k"
     lengths = [*sizes_of(operands).values(), group_count(operands)]
     if not all(isinstance(length, int) and 0 < length <= _MAX_LENGTH for length in lengths):
         return "the weight-only kernels need axes of known lengths from 1 to 2**30"
     tile_rows = _tile_rows(problem, operands, device)
-    if _span(operands["b_scale"], k) == _span(operands["b_scale"], n) == 1:
+    if _span(weight.scale, k) == _span(weight.scale, n) == 1:
         return "the weight-only kernels do not take a scale for every element"
     if not problem.weight_only and not (device.has_fp8 and _x_scales(operands)):
         return "the kernel for few rows cannot make these scales for its input"
     if tile_rows is None:
         return "there are too many rows for the only kernel that takes this weight here"
-    if _rounds_weight(problem, operands, tile_rows) and not widening.may_round(problem, operands):
+    if _rounds(weight, k, tile_rows) and not widening.may_round(problem, operands):
         return "the kernel would round the weight to 16 bits, and more precision was asked for"
     return device.why_no_kernels() or None
 
@@ -85,10 +86,10 @@ def why_slower(problem: Problem, operands: Operands, device: Device) -> str | No
 def run(problem: Problem, operands: Operands, device: Device) -> Emitted:
     tile_rows = _tile_rows(problem, operands, device)
     assert tile_rows
-    if _rounds_weight(problem, operands, tile_rows):
-        operands = widening.within_range(problem, operands)
-    (k, n), sizes, b = _labels(problem, operands), sizes_of(operands), operands["b"]
-    buffers = _buffers(problem, operands)
+    weight, (k, n), sizes = weight_of(operands), _labels(problem, operands), sizes_of(operands)
+    if _rounds(weight, k, tile_rows):
+        weight = widening.within_range(weight, problem.arithmetic.dtypes[0])
+    codes, buffers = weight.codes, _buffers(problem, operands, weight)
     splits = _splits(operands, tile_rows, sizes[k], sizes[n], device)
     is_whole = splits == 1 and not problem.returns_preactivation
     left_over = subset(operands, "bias") if splits > 1 else {}
@@ -101,11 +102,11 @@ def run(problem: Problem, operands: Operands, device: Device) -> Emitted:
         {name: x for name, x in buffers.items() if name not in left_over},
         {"out": buffer},
         activation=activation.name if activation else "none",
-        code_type=b.dtype.name,
-        layout="words" if b.packing else "k_last" if b.axes[-1] == k else "n_last",
+        code_type=codes.dtype.name,
+        layout="words" if codes.packing else "k_last" if codes.axes[-1] == k else "n_last",
         x_scales=_x_scales(operands) or "unscaled",
-        scale_k=_span(operands["b_scale"], k),
-        scale_n=_span(operands["b_scale"], n),
+        scale_k=_span(weight.scale, k),
+        scale_n=_span(weight.scale, n),
         tile_rows=tile_rows,
     )["out"]
     if is_whole:
@@ -114,13 +115,12 @@ def run(problem: Problem, operands: Operands, device: Device) -> Emitted:
         sums = Labelled(out.sum(0), problem.out_axes)
         results = reference.apply_epilogue(problem, sums, {"a": sums, **left_over})
 
-    fused = [
-        x for x in ("a_scale", "b_scale", "b_zero", "bias") if x in operands and x not in left_over
-    ]
+    fused = [*subset(operands, "a_scale"), "b_scale"] + (["b_zero"] if weight.zero else [])
+    fused += subset(operands, "bias").keys() - left_over.keys()
     fused += [activation.name] if activation else []
     notes = ["the kernel quantises its input"] if "a_source" in operands else []
     notes += [f"XLA adds {splits} splits of k, which fill the GPU"] if splits > 1 else []
-    types = tuple(map(str, (operands["a"].dtype, b.dtype, problem.out_dtype)))
+    types = tuple(map(str, (operands["a"].dtype, codes.dtype, problem.out_dtype)))
     shape = sizes["m"], sizes[n], sizes[k], 1
     return results, lambda: Record(*shape, types, "kernel", tuple(fused), reason="; ".join(notes))
 
@@ -130,8 +130,9 @@ def _labels(problem: Problem, operands: Operands) -> tuple[str, str]:
     return contracted(operands, problem.out_axes), problem.out_axes[-1]
 
 
-def _span(scale: Labelled, label: str) -> int:
+def _span(scale: Labelled | None, label: str) -> int:
     """How many elements along an axis share a scale, or 0 if all do."""
+    assert scale
     axes = scale.non_unit_axes
     return 1 if label in axes else scale.block if label.upper() in axes else 0
 
@@ -142,7 +143,7 @@ def _x_scales(operands: Operands) -> Literal["whole", "by_row", "by_block"] | No
         return None
     scale, rows = operands["a_scale"], operands["a"].length("m")
     by_row, along_k = _span(scale, "m") == 1 or rows == 1, _span(scale, "k")
-    if along_k != _span(operands["b_scale"], "k") or along_k not in (0, _CHUNK):
+    if along_k != _span(weight_of(operands).scale, "k") or along_k not in (0, _CHUNK):
         return None
     if by_row:
         return "by_block" if along_k else "by_row"
@@ -152,13 +153,14 @@ def _x_scales(operands: Operands) -> Literal["whole", "by_row", "by_block"] | No
 
 def _tile_rows(problem: Problem, operands: Operands, device: Device) -> int | None:
     """The height of the tiles, which selects the kernel."""
-    (k, _), b = _labels(problem, operands), operands["b"]
+    (k, _), weight = _labels(problem, operands), weight_of(operands)
     rows, groups = operands["a"].length("m"), group_count(operands)
-    row_bytes = operands["a"].length(k) * 2, b.array.shape[-1] * b.array.dtype.itemsize
+    codes = weight.codes.array
+    row_bytes = operands["a"].length(k) * 2, codes.shape[-1] * codes.dtype.itemsize
     takes_many = (
         device.is_hopper
         and all(length % 16 == 0 for length in row_bytes)
-        and _span(operands["b_scale"], k) != 1
+        and _span(weight.scale, k) != 1
         and "a_source" not in operands
     )
     # Under a recipe, the rival is an FP8 product. With groups, one of them may have all the rows.
@@ -172,9 +174,9 @@ def _tile_rows(problem: Problem, operands: Operands, device: Device) -> int | No
     return 64 if rows <= 64 * groups else 128
 
 
-def _rounds_weight(problem: Problem, operands: Operands, tile_rows: int) -> bool:
+def _rounds(weight: CodedWeight, k: str, tile_rows: int) -> bool:
     """Whether the scales multiply the codes in 16 bits, and not the sums in 32."""
-    span = _span(operands["b_scale"], _labels(problem, operands)[0])
+    span = _span(weight.scale, k)
     return span != 0 and (tile_rows > 16 or span < 32)
 
 
@@ -186,25 +188,26 @@ def _splits(operands: Operands, tile_rows: int, k: int, n: int, device: Device) 
     return max(1, min(device.multiprocessors // tiles, k // (2 * _CHUNK)))
 
 
-def _buffers(problem: Problem, operands: Operands) -> dict[str, jax.Array]:
-    (k, n), b = _labels(problem, operands), operands["b"]
+def _buffers(problem: Problem, operands: Operands, weight: CodedWeight) -> dict[str, jax.Array]:
+    assert weight.scale
+    k, n = _labels(problem, operands)
     sizes = {**sizes_of(operands), "e": group_count(operands)}
 
     def spread(operand: Labelled, axes: str) -> jax.Array:
         return jnp.broadcast_to(operand.arrange(axes, sizes), [sizes[label] for label in axes])
 
     def like_codes(operand: Labelled) -> jax.Array:
-        axes = "".join(x.upper() if x.upper() in operand.axes else x for x in b.axes)
+        axes = "".join(x.upper() if x.upper() in operand.axes else x for x in weight.codes.axes)
         return operand.arrange(axes, sizes)
 
     x = operands.get("a_source", operands["a"]).arrange("m" + k, sizes)
     x = x if "a_source" in operands else x.astype(problem.arithmetic.dtypes[0])
-    buffers = {"x": x, "codes": b.array, "scale": like_codes(operands["b_scale"])}
-    if "b_zero" in operands:
-        buffers["zero"] = like_codes(operands["b_zero"])
+    buffers = {"x": x, "codes": weight.codes.array, "scale": like_codes(weight.scale)}
+    if weight.zero:
+        buffers["zero"] = like_codes(weight.zero)
         buffers["scale"], buffers["zero"] = jnp.broadcast_arrays(buffers["scale"], buffers["zero"])
-    if "b_factor" in operands:
-        buffers["factor"] = spread(operands["b_factor"], "e").astype(F32)
+    if weight.factor:
+        buffers["factor"] = spread(weight.factor, "e").astype(F32)
     if "bias" in operands:
         buffers["bias"] = spread(operands["bias"], "e" + n)
     if "bounds" in operands:

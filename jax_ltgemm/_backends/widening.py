@@ -5,12 +5,14 @@ from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from jax_ltgemm._core import reference
 from jax_ltgemm._core.axes import Labelled
 from jax_ltgemm._core.dtypes import E4M3, F16, F32, SIXTEEN_BIT
-from jax_ltgemm._core.problem import Evaluate, Operands, Problem, Purpose, without
+from jax_ltgemm._core.problem import Evaluate, Operands, Problem, Purpose
+from jax_ltgemm._core.weight import CodedWeight, weight_of
 
 
 def has_16_bit_activations(problem: Problem) -> bool:
@@ -36,30 +38,26 @@ def pin_precision(problem: Problem, operands: Operands) -> Problem:
     return problem
 
 
-def within_range(problem: Problem, operands: Operands) -> Operands:
-    """Moves a power of two from the scales to `b_factor`, if float16 might lack their range."""
-    scale = operands["b_scale"]
-    if problem.arithmetic.dtypes[0] != F16 or scale.dtype in (F16, E4M3):
-        return operands
-    values = scale.array.astype(F32)
+def within_range(weight: CodedWeight, dtype: np.dtype) -> CodedWeight:
+    """Moves a power of two from the scales to the factor, if `dtype` might lack their range."""
+    if dtype != F16 or not weight.scale or weight.scale.dtype in (F16, E4M3):
+        return weight
+    values = weight.scale.array.astype(F32)
     largest = jnp.max(abs(values), initial=0, where=jnp.isfinite(values))
     power = jnp.ldexp(jnp.ones((), F32), jnp.clip(jnp.frexp(largest)[1], -126, 126))
-    factor = operands.get("b_factor", Labelled(jnp.ones((), F32), ""))
-    return {
-        **operands,
-        "b_scale": scale.with_array(values / power),
-        "b_factor": factor.with_array(factor.array * power),
-    }
+    factor = weight.factor or Labelled(jnp.ones((), F32), "")
+    scale = weight.scale.with_array(values / power)
+    return weight._replace(scale=scale, factor=factor.with_array(factor.array * power))
 
 
 def widened(multiply: Evaluate, problem: Problem, operands: Operands) -> Sequence[jax.Array]:
     """Computes the problem's results with a temporary 16-bit weight."""
-    dtype, operands = problem.arithmetic.dtypes[0], within_range(problem, operands)
+    dtype = problem.arithmetic.dtypes[0]
+    weight = within_range(weight_of(operands), dtype)
     # Tied to `a`, the temporary is not shared with the backward pass, or hoisted out of a loop.
-    a, b = lax.optimization_barrier((operands["a"], operands["b"]))
-    operands = {**operands, "a": a, "b": b}
+    a, codes = lax.optimization_barrier((operands["a"], weight.codes))
+    # float16 may lack the factor's range, so there it scales the sums.
+    inside, outside = (None, weight.factor) if dtype == F16 else (weight.factor, None)
+    wide = reference.widen(weight._replace(codes=codes, factor=inside), dtype)
     problem = dataclasses.replace(problem, weight_only=False)
-    if dtype != F16 or "b_factor" not in operands:
-        return multiply(problem, reference.widen_weight(operands, dtype))
-    others = reference.widen_weight(without(operands, "b_factor"), dtype)
-    return multiply(problem, {**others, "b_scale": operands["b_factor"]})
+    return multiply(problem, wide._replace(scale=outside).put_in({**operands, "a": a}))

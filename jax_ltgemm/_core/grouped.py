@@ -18,15 +18,14 @@ from jax_ltgemm._core.activations import Elementwise, gated
 from jax_ltgemm._core.axes import Labelled, Size, ceil_div, pad_axis
 from jax_ltgemm._core.dtypes import I32
 from jax_ltgemm._core.problem import (
-    WEIGHT,
     Evaluate,
     Operands,
     Problem,
     group_count,
     has_ragged_k,
     sizes_of,
-    subset,
 )
+from jax_ltgemm._core.weight import weight_and
 
 # What `jax.checkpoint` policies know the two projections of a gate by.
 PROJECTION = "ltgemm_projection"
@@ -39,7 +38,7 @@ def as_a_loop(dense: Evaluate, problem: Problem, operands: Operands) -> list[jax
 
 def unfused(multiply: Evaluate, problem: Problem, operands: Operands) -> list[jax.Array]:
     """Computes the results from a function that takes no bias, activation or gate."""
-    factors = subset(operands, "a", "a_scale", *WEIGHT, "bounds")
+    factors = weight_and(operands, "a", "a_scale", "bounds")
     bare = dataclasses.replace(
         problem, activation=None, hidden_activation=None, returns_preactivation=False
     )

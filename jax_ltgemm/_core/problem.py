@@ -21,8 +21,7 @@ Operands = Mapping[str, Labelled]
 OPERAND_NAMES = {
     # `gemm`'s arguments. Only `a` and `b` are always present.
     *("a", "b", "c", "bias", "alpha", "beta", "a_scale", "b_scale", "out_scale"),
-    # With a `Packed` weight: `b` stands for `(b - b_zero) * b_scale * b_factor`, where `b_factor`
-    # has one value for each matrix.
+    # With `b` and `b_scale`, the parts of a frozen weight. Read them as one value, by `weight_of`.
     *("b_zero", "b_factor"),
     # Under a recipe with a frozen weight: the array that `a` and `a_scale` were made from. A kernel
     # may quantise it for itself, which leaves those two as dead code.
@@ -43,8 +42,6 @@ OPERAND_NAMES = {
 
 # The operands that multiply the product of `a` and `b`.
 FACTORS = ("a_scale", "b_scale", "alpha")
-# The operands that together stand for a frozen weight.
-WEIGHT = ("b", "b_zero", "b_scale", "b_factor")
 
 
 class Purpose(enum.Enum):
@@ -71,8 +68,8 @@ class Problem:
         returns_preactivation: The activation's argument is a further result, for its derivative.
         hidden_activation: The activation of the MLP that this product is part of. See
             `OPERAND_NAMES`.
-        weight_only: `b` is a frozen weight in few bits, and `a` is not quantised. The `WEIGHT`
-            operands then stay together, in derivatives too, so that no widened weight is saved.
+        weight_only: `b` is a frozen weight in few bits, and `a` is not quantised. The weight's
+            parts then stay together, in derivatives too, so that no widened weight is saved.
         out_partition: The explicit mesh axes that shard each of the result's labels.
         all_groups: How many groups share the rows. `bounds` may have only some of them.
         from_dense: It is a dense product that was put in the grouped form for a kernel.

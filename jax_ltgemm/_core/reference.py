@@ -28,15 +28,14 @@ from jax_ltgemm._core.dtypes import (
 from jax_ltgemm._core.precision import FP8_PRESETS, SIXTEEN_BIT_ROUNDING, Compute, Preset
 from jax_ltgemm._core.problem import (
     FACTORS,
-    WEIGHT,
     Evaluate,
     Operands,
     Problem,
     contracted,
     sizes_of,
-    subset,
     without,
 )
+from jax_ltgemm._core.weight import CodedWeight, weight_of
 
 _LONGEST_INT8_SUM = (2**31 - 1) // 128**2
 
@@ -112,16 +111,16 @@ def int32_may_overflow(problem: Problem, operands: Operands, shards_of_k: int = 
     return max_dim(k, _LONGEST_INT8_SUM) != _LONGEST_INT8_SUM
 
 
-def widen_weight(operands: Operands, dtype: np.dtype) -> Operands:
-    """Replaces the `WEIGHT` operands by the values that they stand for, rounded to `dtype`."""
-    sizes, weight, wide = sizes_of(operands), subset(operands, *WEIGHT), at_least_f32(dtype)
-    axes = _joint_axes(*weight.values())
-    values = weight["b"].arrange(axes, sizes).astype(wide)
-    if "b_zero" in weight:
-        values -= weight["b_zero"].arrange(axes, sizes).astype(wide)
-    for scale in subset(weight, "b_scale", "b_factor").values():
+def widen(weight: CodedWeight, dtype: np.dtype) -> CodedWeight:
+    """The values that the weight stands for, rounded to `dtype`, as a weight with no scale."""
+    parts, wide = weight.as_operands(), at_least_f32(dtype)
+    sizes, axes = sizes_of(parts), _joint_axes(*parts.values())
+    values = weight.codes.arrange(axes, sizes).astype(wide)
+    if weight.zero:
+        values -= weight.zero.arrange(axes, sizes).astype(wide)
+    for scale in filter(None, [weight.scale, weight.factor]):
         values *= scale.arrange(axes, sizes).astype(wide)
-    return {**without(operands, *WEIGHT), "b": Labelled(values.astype(dtype), axes)}
+    return CodedWeight(Labelled(values.astype(dtype), axes))
 
 
 def dequantize(problem: Problem, operands: Operands) -> tuple[Problem, Operands]:
@@ -133,7 +132,7 @@ def dequantize(problem: Problem, operands: Operands) -> tuple[Problem, Operands]
     if "a" in names:
         operands["a"] = apply_scale(operands["a"], operands.pop("a_scale"), dtype, sizes)
     if "b" in names:
-        operands = dict(widen_weight(operands, dtype))
+        operands = widen(weight_of(operands), dtype).put_in(operands)
 
     precision = problem.precision
     if problem.dtypes[0] != dtype and precision in (lax.Precision.DEFAULT, *FP8_PRESETS):

@@ -22,7 +22,6 @@ from jax_ltgemm._core.dtypes import BF16, COMPLEX, EIGHT_BIT, FP8, I32, at_least
 from jax_ltgemm._core.precision import FP8_PRESETS
 from jax_ltgemm._core.problem import (
     FACTORS,
-    WEIGHT,
     Evaluate,
     Operands,
     Problem,
@@ -31,6 +30,7 @@ from jax_ltgemm._core.problem import (
     has_out_scale,
     subset,
 )
+from jax_ltgemm._core.weight import weight_and
 from jax_ltgemm._sharding import meshes
 
 Arrays = Sequence[jax.Array]
@@ -179,7 +179,7 @@ def bare_gradient(
         other = other.with_array(other.array.astype(dtype))
     factors = {"a": Labelled(cotangent.astype(dtype), problem.out_axes), "b": other}
     if problem.weight_only:
-        factors |= subset(operands, *WEIGHT)
+        factors |= weight_and(operands)
     if "a_preactivation" in operands:
         # A derivative that multiplied `a` before the product multiplies its gradient afterwards.
         factors["out_preactivation"] = operands["a_preactivation"]
@@ -241,7 +241,7 @@ def _unfused(
 
 
 def _bare_operands(problem: Problem, operands: Operands) -> Operands:
-    return subset(operands, "a", *(WEIGHT if problem.weight_only else ["b"]))
+    return weight_and(operands, "a") if problem.weight_only else subset(operands, "a", "b")
 
 
 def _product_dtype(problem: Problem, operands: Operands) -> np.dtype:

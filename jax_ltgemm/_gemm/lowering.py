@@ -19,7 +19,6 @@ from jax_ltgemm._core.axes import Labelled, Size, Sizes, flat_size
 from jax_ltgemm._core.dtypes import I32
 from jax_ltgemm._core.precision import x64_context
 from jax_ltgemm._core.problem import (
-    WEIGHT,
     Operands,
     Problem,
     Purpose,
@@ -27,8 +26,8 @@ from jax_ltgemm._core.problem import (
     block_size,
     contracted,
     sizes_of,
-    subset,
 )
+from jax_ltgemm._core.weight import weight_and, weight_of
 from jax_ltgemm._sharding import lowering
 from jax_ltgemm._sharding.partition import Partition, max_over_devices, mesh_axes_of
 
@@ -139,9 +138,10 @@ class ShardedProduct:
         return chosen
 
     def _can_cut(self, label: str, count: int, sizes: Sizes) -> bool:
-        operands, unit = self._labels, 1
-        if (packing := operands["b"].packing) and label == packing.label:
-            unit = self.block if label.upper() in operands["b_scale"].axes else packing.per_word
+        weight, unit = weight_of(self._labels), 1
+        if (packing := weight.codes.packing) and label == packing.label:
+            has_groups = weight.scale and label.upper() in weight.scale.axes
+            unit = self.block if has_groups else packing.per_word
         return label.islower() and sizes[label] % (count * unit) == 0
 
     def on_shards(self, partition: Partition, *arrays: jax.Array) -> Sequence[jax.Array]:
@@ -166,7 +166,7 @@ class ShardedProduct:
         if "b_gate" in operands:
             summed = functools.partial(self.sum_over_devices, mesh_axes)
             return reference.with_gate_unfused(summed, problem, operands)
-        factors = subset(operands, "a", "a_preactivation", "a_scale", *WEIGHT)
+        factors = weight_and(operands, "a", "a_preactivation", "a_scale")
         is_gradient = problem.purpose is Purpose.GRADIENT
         is_plain_int8 = problem.arithmetic.compute == "32I" and len(factors) == 2
         shards = lax.axis_size(mesh_axes)

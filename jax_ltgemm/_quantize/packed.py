@@ -10,12 +10,13 @@ from jax.sharding import PartitionSpec
 from jax.typing import ArrayLike, DTypeLike
 
 from jax_ltgemm._core import reference
-from jax_ltgemm._core.axes import UNIT, Labelled, Size, batch_labels, ceil_div, label_sizes
+from jax_ltgemm._core.axes import BLOCK, UNIT, Labelled, Size, batch_labels, ceil_div, label_sizes
 from jax_ltgemm._core.checks import as_array, check_quantizable, list_types
 from jax_ltgemm._core.dtypes import CODE_TYPES, I8, U32
 from jax_ltgemm._core.packing import Packing
 from jax_ltgemm._core.problem import Operands
 from jax_ltgemm._core.shapes import Shape
+from jax_ltgemm._core.weight import CodedWeight
 from jax_ltgemm._quantize import array_like
 from jax_ltgemm._quantize.tiled import Tiled, unbox
 
@@ -129,20 +130,20 @@ class Packed(Tiled, _Fields):  # type: ignore[misc]
         is_divisible = self.order is None and not self.padding
         return max(self.group_size, per_word(self.code_type)) if is_divisible else 0, 1
 
-    def _operands(self, axes: str) -> Operands:
+    def _labelled(self, axes: str) -> CodedWeight:
         """It ignores `order`."""
         stack = axes[:-2]
         k, n = (axes[-1], axes[-2]) if self.transposed else (axes[-2], axes[-1])
         packing = Packing(np.dtype(getattr(jnp, self.code_type)), k, self.padding)
-        operands = {"b": Labelled(self.words, stack + k + n, packing=packing)}
-        for name, leaf in (("b_scale", self.scale), ("b_zero", self.zero_point)):
-            if leaf is not None and self.group_size == -1:
-                operands[name] = Labelled(leaf, stack + UNIT + n)
-            elif leaf is not None:
-                operands[name] = Labelled(leaf, stack + k.upper() + n, self.group_size)
-        if self.factor is not None:
-            operands["b_factor"] = Labelled(self.factor, stack + 2 * UNIT)
-        return operands
+        groups, size = (UNIT, BLOCK) if self.group_size == -1 else (k.upper(), self.group_size)
+        scale, zero = (
+            None if leaf is None else Labelled(leaf, stack + groups + n, size)
+            for leaf in (self.scale, self.zero_point)
+        )
+        factor = None if self.factor is None else Labelled(self.factor, stack + 2 * UNIT)
+        return CodedWeight(
+            Labelled(self.words, stack + k + n, packing=packing), scale, zero, factor
+        )
 
     def _times(self, a: Labelled, axes: str) -> Operands:
         check_quantizable("The input", a.array, "to meet a Packed weight")
@@ -203,8 +204,8 @@ _pack_words = jax.jit(Packing.pack, static_argnums=0, inline=True)
 @functools.partial(jax.jit, static_argnums=1, inline=True)
 def _dequantize(weight: Packed, dtype: np.dtype) -> jax.Array:
     def widen(stored: Packed) -> jax.Array:
-        operands = stored._operands(batch_labels(stored.ndim - 2) + "kn")
-        values = reference.widen_weight(operands, dtype)["b"].array
+        labelled = stored._labelled(batch_labels(stored.ndim - 2) + "kn")
+        values = reference.widen(labelled, dtype).codes.array
         if stored.order is None:
             return values
         # An order that leaves the axis belongs to a part of a larger weight.

@@ -11,8 +11,8 @@ from jax.typing import ArrayLike, DTypeLike
 from jax_ltgemm._core.axes import BLOCK, Labelled, batch_labels
 from jax_ltgemm._core.checks import as_array, check_flags, check_quantizable
 from jax_ltgemm._core.dtypes import EIGHT_BIT
-from jax_ltgemm._core.problem import Operands
 from jax_ltgemm._core.shapes import Shape, broadcast_labels, scale_axes
+from jax_ltgemm._core.weight import CodedWeight
 from jax_ltgemm._quantize import array_like
 from jax_ltgemm._quantize.primitive import quantize_p
 from jax_ltgemm._quantize.reference import TILES, Block, Copy
@@ -97,8 +97,9 @@ class Quantized(Tiled, _Fields):  # type: ignore[misc]
         count = shape[stored_axis] if stored_axis < len(shape) else 1
         return 0 if count == 1 else 1 if count == length else BLOCK
 
-    def _operands(self, axes: str) -> Operands:
-        return as_scaled(self, axes).as_operands("b")
+    def _labelled(self, axes: str) -> CodedWeight:
+        scaled = as_scaled(self, axes)
+        return CodedWeight(scaled.data, scaled.scale)
 
     def _full_rank(self) -> "Quantized":
         scale = self.scale.reshape((1,) * self.ndim) if self.scale.size == 1 else self.scale

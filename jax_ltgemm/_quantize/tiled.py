@@ -9,6 +9,7 @@ import jax
 from jax_ltgemm._core.axes import Labelled
 from jax_ltgemm._core.problem import Operands
 from jax_ltgemm._core.shapes import Shape
+from jax_ltgemm._core.weight import CodedWeight
 from jax_ltgemm._quantize.array_like import Frozen
 
 
@@ -45,13 +46,13 @@ class Tiled(Frozen):
     def _unit(self, axis: int) -> int:
         return self._units()[self._stored_axis(axis) - self.ndim] if axis >= self.ndim - 2 else 1
 
-    def _operands(self, axes: str) -> Operands:
-        """Labels a checked weight as `b`, given the labels of the array that it stands for."""
+    def _labelled(self, axes: str) -> CodedWeight:
+        """Labels a checked weight, given the labels of the array that it stands for."""
         raise NotImplementedError
 
     def _times(self, a: Labelled, axes: str) -> Operands:
         """The operands of `a` times a checked weight."""
-        return {"a": a, **self._operands(axes)}
+        return {"a": a, **self._labelled(axes).as_operands()}
 
     def _full_rank(self) -> Self:
         """Gives each leaf of a checked weight the weight's rank and leading axes."""

@@ -12,7 +12,8 @@ from jax import lax
 from jax_ltgemm._core import grouped
 from jax_ltgemm._core.axes import Labelled
 from jax_ltgemm._core.dtypes import at_least_f32
-from jax_ltgemm._core.problem import Operands, Problem, has_ragged_k, subset
+from jax_ltgemm._core.problem import Operands, Problem, has_ragged_k, subset, without
+from jax_ltgemm._core.weight import weight_and
 from jax_ltgemm._fp8.products import quantize_for_products
 from jax_ltgemm._fp8.recipe import Recipe, Role
 from jax_ltgemm._gemm import derivatives
@@ -91,7 +92,7 @@ def gradients(
             "jax.linear_transpose needs a linear function, but this grouped product has a bias, "
             "an activation or a recipe, or uses its input twice. Use jax.vjp."
         )
-    rest = subset(operands, "b_zero", "b_scale", "b_factor", "bounds")
+    rest = without(weight_and(operands, "bounds"), "b")
 
     def bind_gradient(transposed: Problem, factors: Operands) -> Sequence[jax.Array]:
         a, b = sorted(

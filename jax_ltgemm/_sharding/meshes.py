@@ -11,8 +11,9 @@ from jax import lax
 from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 
 from jax_ltgemm._core.axes import Labelled, Sizes, flat_size
-from jax_ltgemm._core.problem import WEIGHT, Operands, Problem, sizes_of, subset
+from jax_ltgemm._core.problem import Operands, Problem, sizes_of, subset
 from jax_ltgemm._core.reference import scaled_along_k
+from jax_ltgemm._core.weight import weight_and
 from jax_ltgemm._sharding.partition import Partition, mesh_axes_of, spec_of
 
 
@@ -112,7 +113,7 @@ def shard_for_epilogue(problem: Problem, operands: Operands) -> Operands:
             partition = {**partition, **partition_of(partner.axes, jax.typeof(partner.array))}
         return _reshard(operand, partition, types)
 
-    kept = ("a", *WEIGHT) if problem.weight_only else ("a", "b")
+    kept = weight_and(operands, "a") if problem.weight_only else ("a", "b")
     return {name: x if name in kept else reshard(name, x) for name, x in operands.items()}
 
 
