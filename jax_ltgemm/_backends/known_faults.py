@@ -67,6 +67,14 @@ RELU_NAN_IN_MAIN_KERNELS = Fault(
 MISALIGNED_ROUNDING = Fault("misaligned_rounding", "rounds misaligned rows before the epilogue")
 # The rows of a tile that lie past the result's end are not stored, but they do hold the bias.
 AMAX_OF_BIAS = Fault("amax_of_bias", "can take the amax of the bias alone, in rows past the result")
+# The planner avoids it. But the extension does not refuse a call that was exported elsewhere.
+LONG_VECTORS = Fault(
+    "long_vectors",
+    "can get huge matrix-vector products wrong (CUB-10445)",
+    _GEFORCE_BLACKWELL_AND_SPARK,
+    (((13, 6, 0), (13, 6, 1)),),
+    guarded=False,
+)
 
 FAULTS = (
     INT8,
@@ -106,13 +114,7 @@ FAULTS = (
         ((_FIRST, (13, 3, 0)),),
         guarded=False,
     ),
-    Fault(
-        "long_vectors",
-        "can get huge matrix-vector products wrong (CUB-10445)",
-        _GEFORCE_BLACKWELL_AND_SPARK,
-        (((13, 6, 0), (13, 6, 1)),),
-        guarded=False,
-    ),
+    LONG_VECTORS,
 )
 
 

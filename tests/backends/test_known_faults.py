@@ -112,6 +112,14 @@ def test_the_relu_that_follows_is_right_and_keeps_nan(gemm):
         ]
 
 
+@pytest.mark.parametrize(("cublas", "route"), [((13, 6, 0), "xla"), ((13, 6, 1), "cublaslt")])
+def test_vectors_avoid_the_library_that_gets_long_ones_wrong(cublas, route):
+    vector = spec((256,), BF16)
+    with planning_for(device(RTX_5090, cublas)):
+        records = [lt.explain(lt.gemm, a, b)[0] for a, b in [(vector, W), (X, vector), (X, W)]]
+    assert [record.implementation for record in records] == [route, route, "cublaslt"]
+
+
 def test_explain_names_the_fault_that_is_avoided():
     with planning_for(device(A100, (12, 9, 1))):
         (record,) = lt.explain(lt.gemm, X, W, bias=spec((256,), BF16), activation="relu", alpha=2)

@@ -19,12 +19,14 @@ from jax_ltgemm._backends.kernel import NoKernel
 from jax_ltgemm._backends.known_faults import (
     AMAX_OF_BIAS,
     INT8,
+    LONG_VECTORS,
     MISALIGNED_ROUNDING,
     RELU_NAN,
     RELU_NAN_IN_MAIN_KERNELS,
     SHARED_BATCH,
 )
 from jax_ltgemm._backends.layout import Layout, choose_layout
+from jax_ltgemm._backends.record import matrix_sizes
 from jax_ltgemm._core import reference
 from jax_ltgemm._core.axes import MAX_LENGTH, Labelled, Size, flat_size
 from jax_ltgemm._core.dtypes import (
@@ -112,6 +114,8 @@ def _most_fused_plan(problem: Problem, operands: Operands, device: Device) -> Pl
         return dataclasses.replace(found, relu_follows=True, notes=(note, *found.notes))
 
     layout = choose_layout(operands, problem.out_axes, k_last=dtypes[0] in EIGHT_BIT)
+    if device.has_fault(LONG_VECTORS) and 1 in matrix_sizes(layout, operands)[:2]:
+        raise NoKernel(f"{device} {LONG_VECTORS.effect}")
     refusal = ""
     for fusion in fusions(problem, operands, layout, device):
         call = _build_call(problem, operands, layout, fusion, device)
