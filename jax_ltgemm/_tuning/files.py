@@ -19,8 +19,8 @@ _loaded: dict[str, Entry] = {}
 def save_tuning(path: str | os.PathLike[str]) -> None:
     """Writes this process's tuned choices of algorithm, and every entry that it loaded, as JSON.
 
-    A choice is made when its product first runs, so wait for the results before saving. An existing
-    file is replaced, whole or not at all: to add to one, load it first.
+    A choice is made when its product first runs, so this waits for the work that the GPUs have been
+    given. An existing file is replaced, whole or not at all: to add to one, load it first.
 
     Raises:
         OSError: The file cannot be written.
@@ -81,6 +81,9 @@ def _setting(gpu: jax.Device) -> tuple[str, int, str]:
 def _choices() -> list[Entry]:
     if not devices.gpus():
         return []
+    # A GPU runs programs in order, so every earlier one has made its choices when this one ends.
+    with jax.set_mesh(None):
+        jax.block_until_ready([-jax.device_put(1, gpu) for gpu in devices.gpus()])
     choices, cublas = devices.open_extension(devices.gpus()[0]).choices(), _cublas()
     return [
         {"gpu": name, "multiprocessors": count, "cublas": cublas}

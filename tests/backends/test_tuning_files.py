@@ -189,6 +189,12 @@ def test_the_loaded_algorithm_is_the_one_that_runs(load, saved):
 
 
 @pytest.mark.gpu
+def test_a_save_waits_for_products_that_are_still_running(saved):
+    jitted(lt.gemm, **operands(104, 120, 4104, BF16))
+    assert entry_for(saved, 104, 120, 4104)["algorithm"]
+
+
+@pytest.mark.gpu
 def test_a_choice_in_use_is_not_replaced(load, saved):
     arguments = operands(136, 144, 4096, BF16)
     check(lt.gemm, **arguments)
