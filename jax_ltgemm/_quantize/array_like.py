@@ -59,6 +59,10 @@ class Frozen:
         """Computes the array that it stands for."""
         raise NotImplementedError
 
+    def astype(self, dtype: DTypeLike) -> jax.Array:
+        """The same as `dequantize(dtype)`. A product needs no such cast, and is faster without."""
+        return self.dequantize(dtype)
+
     def _checked(self, name: str) -> Any:
         """A valid `Quantized` or `Packed` of this value, with JAX arrays and no gradient."""
         raise NotImplementedError

@@ -181,6 +181,14 @@ def test_every_call_takes_stored_weights():
     np.testing.assert_allclose(in_fp8, x @ values[1], atol=0.15)
 
 
+@each_kind
+def test_astype_gives_the_array(kind):
+    w, values = stack_of(kind)
+    found = w.astype(jnp.float16)
+    assert found.dtype == jnp.float16
+    np.testing.assert_allclose(found, values, rtol=2e-3, atol=1e-6)
+
+
 def test_a_stored_stack_is_scanned_mapped_and_stacked():
     (w, values), x = stack_of("stored"), normal(2, 24)
     assert_close(jax.lax.map(lambda w: lt.linear(x, w), w[1:]), x @ values[1:])
