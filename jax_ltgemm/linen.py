@@ -28,11 +28,9 @@ try:
 except ModuleNotFoundError as error:
     raise ImportError('jax_ltgemm.linen needs Flax: pip install "jax_ltgemm[flax]"') from error
 
-from jax_ltgemm._flax import linen_weights, serialization  # These import Flax.
+from jax_ltgemm._flax import linen_weights  # It imports Flax.
 
 __all__ = ["Dense", "quantize_weights", "substitute"]
-
-serialization.register_handlers()
 
 
 # Flax names parameters after the class, so under another name checkpoints would not load.
@@ -142,6 +140,7 @@ def quantize_weights(
         raise TypeError(f"axes is {axes!r}. Pass a function of (path, kernel), or None.")
     format = parse_format("recipe", recipe)
     older_checkpoints.check_restored(params)
+    older_checkpoints.watch_flax_restores()
     return linen_weights.quantize_kernels(params, format, where, axes, keep_metadata)
 
 

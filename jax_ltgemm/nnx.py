@@ -25,11 +25,7 @@ try:
 except ModuleNotFoundError as error:
     raise ImportError('jax_ltgemm.nnx needs Flax: pip install "jax_ltgemm[flax]"') from error
 
-from jax_ltgemm._flax import serialization  # It imports Flax.
-
 __all__ = ["Linear", "convert", "quantize_weights"]
-
-serialization.register_handlers()
 
 _Model = TypeVar("_Model")
 _LINEAR: tuple[type, ...] = nnx.Linear, nnx.LinearGeneral
@@ -118,6 +114,7 @@ def quantize_weights(
     each output. The picked layers then run with no recipe, even if they had one.
     """
     format = parse_format("recipe", recipe)
+    older_checkpoints.watch_flax_restores()
     model, picked = _convert(model, where, _LINEAR)
     readers = collections.defaultdict(list)
     for layer in picked.values() if where else _unless_spared(model, picked):

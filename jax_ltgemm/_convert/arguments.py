@@ -15,6 +15,7 @@ import numpy as np
 from jax.tree_util import keystr
 
 from jax_ltgemm._convert.statics import snapshot
+from jax_ltgemm._quantize import older_checkpoints
 from jax_ltgemm._quantize.frozen import Frozen
 
 _TRACED = jax.Array, jax.Ref, jax.ShapeDtypeStruct, np.ndarray, np.generic, Frozen
@@ -104,6 +105,13 @@ def separate(
     paths = tuple(path for path, x in found if _is_traced(x))
     arrays = [x for _, x in found if _is_traced(x)]
     return arrays, Structure(outer, is_node, graph, inner, leaves, paths)
+
+
+def check_restored(args: Any, kwargs: Any, nodes: list[Any]) -> None:
+    """Refuses an older checkpoint that was restored into the wrong tree."""
+    graphs = set(map(id, nodes))  # They may have cycles.
+    for tree in (args, kwargs, nodes and _nnx().state(nodes, graph=True)):
+        older_checkpoints.check_restored(tree, lambda x: id(x) in graphs)
 
 
 def is_frozen(value: Any) -> bool:

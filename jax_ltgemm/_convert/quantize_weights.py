@@ -25,6 +25,7 @@ from jax_ltgemm._convert.view import mesh_axes
 from jax_ltgemm._core.shapes import Shape
 from jax_ltgemm._fp8.recipe import Recipe
 from jax_ltgemm._quantize.frozen import Frozen
+from jax_ltgemm._quantize.older_checkpoints import watch_flax_restores
 from jax_ltgemm._sharding import meshes
 
 _Params = TypeVar("_Params")
@@ -59,6 +60,7 @@ def quantize_weights(
     """
     check_function(fn)
     format = parse_format("format", format)
+    watch_flax_restores()
     policy = Policy(recipe_of(format), check_where(where), fuse=False)
     arrays, structure = arguments.separate(((params, *example_args), {}))
     by_name = dict(zip(structure.names, arrays, strict=True))

@@ -78,6 +78,7 @@ def trace(
 
     def on_arrays(*given: Any) -> tuple[list[jax.Array], Results]:
         (args, kwargs), nodes = structure.join(given, inner=True if is_tracked else None)
+        arguments.check_restored(args, kwargs, nodes)
         before = _state_of(nodes)
         result = fn(*args, **kwargs)
         # Updating a model raises if it belongs to an outer trace, so only a changed one goes back.
