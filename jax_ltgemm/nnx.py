@@ -107,8 +107,8 @@ def quantize_weights(
 
     Such a kernel is a variable that holds a `Quantized` or `Packed` matrix, or a stack of them. One
     that is shared with anything but other picked layers stays as it is, and so by default does that
-    of an output head, a router or a low-rank adapter. The variable keeps its metadata. Its
-    `out_sharding` names the axes as they are stored, and only those that all its arrays have.
+    of an output head, a router or a low-rank adapter. The variable keeps its metadata, whose
+    `out_sharding` names the axes `[..., K, N]`, as `jax_ltgemm.device_put` takes them.
 
     `recipe` may also be `"int4"`, which is `pack`'s default, or `"int8"`, which has a scale for
     each output. The picked layers then run with no recipe, even if they had one.
@@ -130,6 +130,7 @@ def quantize_weights(
         kernel = pairs[0][1]
         ranks, *others = {_ranks(layer) for layer, _ in pairs}
         if key not in still_held and not others:
+            _check_stack(pairs[0][0], kernel)
             kernel = _quantize(kernel, ranks, format)
         for layer, _ in pairs:
             layer.kernel = kernel
@@ -191,6 +192,17 @@ def _copy_arrays(node: Any) -> None:
     nnx.update(node, jax.tree.map(copy, nnx.state(node, graph=True)))
 
 
+def _check_stack(layer: nnx.Linear | nnx.LinearGeneral, kernel: nnx.Variable[Any]) -> None:
+    weight = _read(kernel)
+    own = layers.as_tuple(layer.in_features) + layers.as_tuple(layer.out_features)
+    is_stack = not isinstance(weight, Frozen) and weight.ndim > len(own)
+    if is_stack and weight.shape[-len(own) :] != own:
+        raise ValueError(
+            f"A stack of kernels of shape {own} has shape {weight.shape}, but its own axes must "
+            "come first. Stack along axis 0, or use jax_ltgemm.quantize_weights."
+        )
+
+
 def _quantize(kernel: nnx.Variable[Any], ranks: Ranks, format: Format) -> nnx.Variable[Any]:
     weight = _read(kernel)
     frozen = kernels.quantize_kernel(weight, *ranks, format)
@@ -200,10 +212,8 @@ def _quantize(kernel: nnx.Variable[Any], ranks: Ranks, format: Format) -> nnx.Va
     dropped = "on_get_value", "on_set_value", "on_create_value", "mesh"
     metadata = {name: x for name, x in kernel.get_metadata().items() if name not in dropped}
     if sharding := metadata.get("out_sharding"):
-        # NNX has one sharding for all the arrays of a variable.
-        leaves = kernels.stored_names(getattr(sharding, "spec", sharding), frozen, ranks)
-        axes = zip(*leaves, strict=True)
-        metadata["out_sharding"] = tuple(None if None in names else names[0] for names in axes)
+        names = getattr(sharding, "spec", sharding)
+        metadata["out_sharding"] = kernels.joined_names(names, frozen, ranks)
     return type(kernel).from_metadata(frozen, metadata | {"ref": False})
 
 

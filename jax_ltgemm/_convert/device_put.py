@@ -44,9 +44,10 @@ def device_put(
 def _for_leaves(prefix: Any, tree: Any) -> Any:
     """The prefix, with a placement for each leaf of each frozen weight."""
 
-    def for_subtree(path: Any, placement: Any, subtree: Any) -> Any:
+    def for_subtree(path: Any, given: Any, subtree: Any) -> Any:
+        placement = given.get_raw_value() if _is_spec_in_variable(given) else given
         if not isinstance(placement, NamedSharding | PartitionSpec):
-            return placement  # It has no axes, or it is a frozen weight's own tree of placements.
+            return given  # It has no axes, or it is a frozen weight's own tree of placements.
 
         def for_leaf(rest: Any, leaf: Any) -> Any:
             name = f"the weight at {jax.tree_util.keystr(path + rest) or 'the root'}"
@@ -55,7 +56,10 @@ def _for_leaves(prefix: Any, tree: Any) -> Any:
         return jax.tree.map_with_path(for_leaf, subtree, is_leaf=_is_frozen)
 
     return jax.tree.map_with_path(
-        for_subtree, prefix, tree, is_leaf=lambda x: x is None or _is_frozen(x)
+        for_subtree,
+        prefix,
+        tree,
+        is_leaf=lambda x: x is None or _is_frozen(x) or _is_spec_in_variable(x),
     )
 
 
@@ -84,6 +88,12 @@ def _for_weight(name: str, weight: Frozen, placement: NamedSharding | PartitionS
     if isinstance(placement, NamedSharding):
         specs = jax.tree.map(lambda spec: placement.update(spec=spec), specs)
     return weight._replace(frozen=specs) if isinstance(weight, StoredWeight) else specs
+
+
+def _is_spec_in_variable(value: Any) -> bool:
+    """The NNX variable's metadata need not match, as quantising may have changed the weight's."""
+    is_variable = hasattr(value, "get_raw_value")
+    return is_variable and isinstance(value.get_raw_value(), NamedSharding | PartitionSpec)
 
 
 def _is_frozen(value: Any) -> bool:

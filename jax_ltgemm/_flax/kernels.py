@@ -8,9 +8,9 @@ import jax.numpy as jnp
 from jax import lax
 
 from jax_ltgemm._api.formats import Format, freeze
+from jax_ltgemm._convert.stored import tiled_part
 from jax_ltgemm._fp8.recipe import Recipe, check_weight
 from jax_ltgemm._quantize.frozen import Frozen, Weight
-from jax_ltgemm._quantize.packed import Packed
 from jax_ltgemm._quantize.quantized import Quantized
 
 Ranks = tuple[int, int]  # How many of a kernel's last axes are contracted, and then features.
@@ -27,10 +27,11 @@ def quantize_kernel(kernel: Weight, fan_in_rank: int, feature_rank: int, format:
 
 def _check_format(kernel: Frozen, format: Format) -> Frozen:
     name = "A kernel that is already quantised"
+    weight = tiled_part(kernel)
     if isinstance(format, Recipe):
-        check_weight(name, kernel, format)
+        check_weight(name, weight, format)
         return kernel
-    stored = kernel.code_type if isinstance(kernel, Packed) else kernel.data.dtype.name
+    stored = weight.code_type
     if stored.removeprefix("u") != format:
         raise ValueError(
             f'{name} holds {stored}, not "{format}". Start from the unquantised weights, or leave '
@@ -39,15 +40,18 @@ def _check_format(kernel: Frozen, format: Format) -> Frozen:
     return kernel
 
 
-def stored_names(names: Sequence[Any], frozen: Frozen, ranks: Ranks) -> list[tuple[Any, ...]]:
-    """Given the names of a kernel's axes, those of each leaf's, which differ in length and order.
-
-    Axes that are joined take the first of their names.
-    """
+def joined_names(names: Sequence[Any], frozen: Frozen, ranks: Ranks) -> tuple[Any, ...]:
+    """Given the names of a kernel's axes, those of `[..., K, N]`. K and N take their first."""
     stack = frozen.ndim - 2
     given = [*names, *[None] * (stack + sum(ranks) - len(names))]
     joined = given[stack : stack + ranks[0]], given[stack + ranks[0] :]
-    matrix = [next(filter(None, group), None) for group in joined]
+    return *given[:stack], *(next(filter(None, group), None) for group in joined)
+
+
+def stored_names(names: Sequence[Any], frozen: Frozen, ranks: Ranks) -> list[tuple[Any, ...]]:
+    """Given the names of a kernel's axes, those of each leaf, whose lengths and order differ."""
+    stack, given = frozen.ndim - 2, joined_names(names, frozen, ranks)
+    matrix = list(given[stack:])
     leaves = jax.tree.leaves(frozen)
     if isinstance(frozen, Quantized) and frozen.transposed:
         matrix.reverse()

@@ -15,6 +15,9 @@ from jax.typing import DTypeLike
 from jax_ltgemm._api.dot_general import contract, select_axes
 from jax_ltgemm._api.einsum import einsum, parse
 from jax_ltgemm._api.options import Options
+from jax_ltgemm._convert.layout import NoLayout
+from jax_ltgemm._convert.stored import StoredWeight, view_of
+from jax_ltgemm._convert.view import View
 from jax_ltgemm._flax.spared import Matrix
 from jax_ltgemm._quantize.frozen import Frozen, Weight
 
@@ -61,6 +64,8 @@ def project(
     options = dataclasses.replace(options, out_dtype=dtype)
     fan_in = tuple(inputs.shape[each] for each in axes)
     flat = (math.prod(fan_in), math.prod(features))
+    if isinstance(frozen, StoredWeight) and frozen.shape[batch_rank:] == fan_in + features:
+        frozen = _flattened(frozen, frozen.shape[:batch_rank] + flat)
     is_flattened = kernel is not None and kernel.shape[batch_rank:] == flat != fan_in + features
     if is_flattened or (frozen is not None and frozen.ndim == batch_rank + 2):
         rows = jnp.moveaxis(inputs, axes, range(-len(axes), 0))
@@ -81,6 +86,15 @@ def project(
         bias = jnp.expand_dims(bias, tuple(range(batch_rank, inputs.ndim - len(axes))))
     dimensions = (axes, kernel_axes), (batch, batch)
     return contract(inputs, kernel, dimensions, bias, options)
+
+
+def _flattened(kernel: StoredWeight, shape: tuple[int, ...]) -> Frozen:
+    """The kernel in this shape, unless it is stored in another order."""
+    view = view_of("The kernel", kernel)
+    try:
+        return View(view.weight, view.layout.reshape(shape)).plain()
+    except NoLayout:
+        return kernel
 
 
 def _project_flat(

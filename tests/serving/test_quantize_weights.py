@@ -2,6 +2,7 @@
 
 import functools
 
+import equinox as eqx
 import flax.linen as nn
 import jax
 import numpy as np
@@ -11,9 +12,10 @@ from jax.sharding import AxisType, Mesh
 from jax.sharding import PartitionSpec as P
 
 import jax_ltgemm as lt
+from jax_ltgemm import equinox as lt_equinox
 from jax_ltgemm import linen as lt_linen
 from jax_ltgemm import nnx as lt_nnx
-from tests.support.flax_models import KEY, Model, assert_same, keyed, make
+from tests.support.flax_models import KEY, Model, assert_same, from_numpy, keyed, make
 from tests.support.lowered import spec
 from tests.support.oracle import F32, I8, normal, wide
 
@@ -214,25 +216,95 @@ def test_boxes_do_not_hide_a_tie():
     assert served["a"]["kernel"].value is table
 
 
-@pytest.mark.parametrize(
-    ("format", "names"),
-    [("int8", ("heads", None)), ("int4", (None, "heads")), ("fp8_block", (None, None))],
+def heads_mesh():
+    return Mesh(jax.devices("cpu")[:2], ("heads",), axis_types=(AxisType.Auto,))
+
+
+def specs_of(tree):
+    return [leaf.sharding.spec for leaf in jax.tree.leaves(tree)]
+
+
+COLUMNS, ROWS, WHOLE = P(None, "heads"), P("heads", None), P(None, None)
+# How the leaves of a kernel are sharded if its outputs are, and if its inputs are.
+each_sharding = pytest.mark.parametrize(
+    ("format", "by_output", "by_input"),
+    [
+        ("int4", [COLUMNS] * 3, [ROWS] * 3),
+        ("int8", [ROWS] * 2, [COLUMNS, WHOLE]),
+        ("fp8_block", [ROWS] * 2, [COLUMNS] * 2),
+    ],
 )
-def test_nnx_metadata_shards_the_stored_arrays(format, names):
+
+
+@each_sharding
+def test_device_put_shards_boxed_kernels_as_the_originals(format, by_output, by_input):
+    model, mesh = attention(), heads_mesh()
+    variables = jax.jit(model.init)(KEY, X)
+    served, apply = quantize(variables, format), jax.jit(lt_linen.substitute()(model.apply))
+    sharded = lt.device_put(served, nn.get_sharding(variables, mesh))
+    assert jax.tree.structure(sharded) == jax.tree.structure(served)
+    assert specs_of(sharded) == by_input + by_output
+    own = nn.get_sharding(served, mesh)
+    assert specs_of(lt.device_put(served, own)) == specs_of(jax.device_put(served, own))
+    with jax.default_device(jax.devices("cpu")[0]):
+        assert_same(apply(sharded, X), apply(jax.device_get(served), X))
+
+
+@each_sharding
+def test_device_put_follows_nnx_metadata(format, by_output, by_input):
+    def layer(inputs, outputs, axis, names):
+        init = nnx.with_partitioning(from_numpy, names)
+        return make(nnx.LinearGeneral, inputs, outputs, axis=axis, use_bias=False, kernel_init=init)
+
+    with jax.set_mesh(mesh := heads_mesh()):
+        model = nnx.Sequential(
+            layer(200, (4, 64), -1, (None, "heads", None)),
+            layer((4, 64), 200, (-2, -1), ("heads", None, None)),
+        )
+        served = lt_nnx.quantize_weights(model, format)
+        want = nnx.jit(lambda model: model(X))(served)
+        graph, state = nnx.split(served)
+        for source in (state, nnx.state(model)):
+            sharded = lt.device_put(jax.device_get(state), nnx.get_named_sharding(source, mesh))
+            assert specs_of(sharded) == by_output + by_input
+        assert_same(jax.jit(lambda state: nnx.merge(graph, state)(X))(sharded), want)
+
+
+def test_an_nnx_kernel_keeps_its_metadata_but_not_its_hooks():
     layer = make(nnx.LinearGeneral, 200, (2, 8))
     metadata = {"out_sharding": ("data", "heads", None), "tag": "mine", "eager_sharding": False}
     layer.kernel = nnx.Param(jax.numpy.asarray(W / 2), **metadata)
     layer.kernel.set_metadata(on_get_value=lambda _, w: 2 * w)  # It must act only once.
-    served = lt_nnx.quantize_weights(layer, format)
-    assert (served.kernel.out_sharding, served.kernel.tag) == (names, "mine")
+    served = lt_nnx.quantize_weights(layer, "int8")
+    assert (served.kernel.out_sharding, served.kernel.tag) == (("data", "heads"), "mine")
     values = wide(served.kernel.get_value().dequantize())
-    assert np.linalg.norm(values - W.reshape(200, 16)) < 0.15 * np.linalg.norm(values)
+    assert np.linalg.norm(values - W.reshape(200, 16)) < 0.02 * np.linalg.norm(values)
 
-    graph, state = nnx.split(served)
-    devices = np.reshape(jax.devices("cpu")[:4], (2, 2))
-    mesh = Mesh(devices, ("data", "heads"), axis_types=(AxisType.Auto,) * 2)
-    sharded = jax.device_put(state, nnx.get_named_sharding(state, mesh))
-    assert {leaf.sharding.spec for leaf in jax.tree.leaves(sharded["kernel"])} == {P(*names)}
-    apply = jax.jit(lambda state: nnx.merge(graph, state)(X))
-    with jax.default_device(jax.devices("cpu")[0]):
-        assert_same(apply(sharded), apply(jax.device_get(state)))
+
+def test_an_nnx_stack_must_lie_along_the_first_axes():
+    layer = make(nnx.Linear, 200, 8, use_bias=False)
+    layer.kernel = nnx.Param(jax.numpy.asarray(W))
+    with pytest.raises(ValueError, match=r"shape \(200, 2, 8\).*Stack along axis 0"):
+        lt_nnx.quantize_weights(layer, "int8")
+
+
+@pytest.mark.parametrize("format", ["int4", "fp8_row"])
+def test_the_layers_take_the_leaves_of_the_traced_quantize_weights(format):
+    model, recipe = attention(), None if format == "int4" else format
+    variables = jax.jit(model.init)(KEY, X)
+    served = lt.quantize_weights(model.apply, variables, X, format=format, where=lambda _: True)
+    apply = jax.jit(lt_linen.substitute(recipe)(model.apply))
+    assert_same(apply(served, X), apply(quantize(variables, format), X))
+    assert_same(lt_linen.quantize_weights(served, format), served, tolerance=0)
+
+    layer = make(nnx.LinearGeneral, 200, (2, 8))
+    served = lt.quantize_weights(lambda m, x: m(x), layer, X, format=format, where=lambda _: True)
+    assert_same(lt_nnx.convert(served, recipe)(X), lt_nnx.quantize_weights(layer, format)(X))
+
+    layer = lt_equinox.Linear(200, 16, use_bias=False, key=KEY)
+    served = lt.quantize_weights(
+        lambda w, x: x @ w.T, layer.weight, X, format=format, where=lambda _: True
+    )
+    with jax.default_matmul_precision("highest"):
+        found = jax.vmap(eqx.tree_at(lambda each: each.weight, layer, served))(X)
+    assert_same(found, (wide(X) @ wide(served.dequantize()).T).astype(F32))
