@@ -94,8 +94,7 @@ def convert(
     elif complaint := coverage.complaint("convert", *_missed(model, kinds)):
         warnings.warn(complaint, stacklevel=2)
     if recipe:
-        for layer in picked.values() if where else _unless_spared(model, picked):
-            _set_recipe(layer, recipe)
+        _give_recipe(model, picked, recipe, spares=where is None)
     _copy_arrays(model)
     return model
 
@@ -117,8 +116,7 @@ def quantize_weights(
     older_checkpoints.watch_flax_restores()
     model, picked = _convert(model, where, _LINEAR)
     readers = collections.defaultdict(list)
-    for layer in picked.values() if where else _unless_spared(model, picked):
-        _set_recipe(layer, recipe_of(format))
+    for layer in _give_recipe(model, picked, recipe_of(format), spares=where is None):
         readers[id(layer.kernel)].append((layer, layer.kernel))
         layer.kernel = nnx.data(None)
     if not readers:
@@ -158,6 +156,27 @@ def _convert(
             _set_recipe(layer, None)
         object.__setattr__(layer, "__class__", _converted(cls))
     return model, picked
+
+
+def _give_recipe(
+    model: Any, picked: Mapping[Path, Any], recipe: Recipe | None, spares: bool
+) -> list[Any]:
+    """Returns the layers that are not spared.
+
+    The others follow the recipe only if a frozen kernel is put in, as an older checkpoint's is.
+    """
+    chosen = _unless_spared(model, picked) if spares else list(picked.values())
+    for layer in picked.values():
+        layer._ltgemm_recipe_if_frozen = recipe
+    for layer in chosen:
+        del layer._ltgemm_recipe_if_frozen
+        _set_recipe(layer, recipe)
+    return chosen
+
+
+def _recipe(layer: Any, own: Recipe | None) -> Recipe | None:
+    is_frozen = isinstance(layer.kernel.get_raw_value(), Frozen)
+    return getattr(layer, "_ltgemm_recipe_if_frozen", own) if is_frozen else own
 
 
 def _unless_spared(model: Any, picked: Mapping[Path, Any]) -> list[Any]:
@@ -267,7 +286,7 @@ class _Einsum(nnx.Einsum):
             None if self.bias is None else self.bias[...],
             kernel_shape=self.kernel_shape,
             promote=lambda *arrays: self.promote_dtype(arrays, dtype=self.dtype),
-            recipe=self._ltgemm_recipe,
+            recipe=_recipe(self, self._ltgemm_recipe),
             precision=self.precision,
             preferred_element_type=self.preferred_element_type,
             out_sharding=out_sharding,
@@ -317,6 +336,7 @@ def _apply(
     activation: ActivationLike = None,
     **axes: Any,
 ) -> jax.Array:
+    recipe = _recipe(layer, recipe)
     options = check_options(
         activation=activation, recipe=recipe, precision=layer.precision, out_sharding=out_sharding
     )

@@ -137,6 +137,13 @@ def test_where_restores_an_nnx_model(library):
         assert_as_released(restored[format](X), f"nnx_{format}")
 
 
+@pytest.mark.parametrize("format", FORMATS)
+def test_a_pickled_state_restores_whole_into_the_new_nnx_model(format):
+    model = nnx.clone(nnx_target()[format])
+    nnx.update(model, nnx.state(restore("nnx", "pickle")[format]))
+    assert_as_released(model(X), f"nnx_{format}")
+
+
 def abstract(target):
     return target
 
