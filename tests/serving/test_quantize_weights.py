@@ -256,7 +256,7 @@ def test_device_put_follows_nnx_metadata(format, by_output, by_input):
         init = nnx.with_partitioning(from_numpy, names)
         return make(nnx.LinearGeneral, inputs, outputs, axis=axis, use_bias=False, kernel_init=init)
 
-    with jax.set_mesh(mesh := heads_mesh()):
+    with jax.default_device(jax.devices("cpu")[0]), jax.set_mesh(mesh := heads_mesh()):
         model = nnx.Sequential(
             layer(200, (4, 64), -1, (None, "heads", None)),
             layer((4, 64), 200, (-2, -1), ("heads", None, None)),
