@@ -5,7 +5,8 @@
     python examples/serve.py smol --quantize int4 --perplexity some.txt
 
 The folder holds a Llama, Mistral, Qwen2 or Qwen3 model in any format that `checkpoints.load` reads.
-The model is plain JAX: `jax_ltgemm.convert` finds its products. Needs safetensors and tokenizers.
+The model is plain JAX: `jax_ltgemm.convert` finds its products. Needs tokenizers, and the
+`checkpoints` extra.
 """
 
 import argparse

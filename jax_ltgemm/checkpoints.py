@@ -2,9 +2,10 @@
 
 try:
     import safetensors  # noqa: F401
+    import tqdm  # noqa: F401
 except ModuleNotFoundError as error:
     raise ImportError(
-        'jax_ltgemm.checkpoints needs safetensors: pip install "jax_ltgemm[checkpoints]"'
+        f'jax_ltgemm.checkpoints needs {error.name}: pip install "jax_ltgemm[checkpoints]"'
     ) from error
 
 from jax_ltgemm._checkpoints.load import load

@@ -6,6 +6,7 @@ The safetensors library parses and checks each header. It has no NumPy arrays in
 
 import dataclasses
 import math
+import os
 import re
 from collections.abc import Iterator
 from pathlib import Path, PureWindowsPath
@@ -17,6 +18,8 @@ import safetensors
 from jax_ltgemm._checkpoints.settings import Settings
 
 _INDEX, _SINGLE_FILE = "model.safetensors.index.json", "model.safetensors"
+_ADAPTER = "adapter_model.safetensors"  # PEFT's, which holds none of the model.
+_OTHER_FORMATS = (".bin", ".pt", ".pth", ".gguf", ".h5", ".msgpack")
 _TYPES = {
     **{f"I{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
     **{f"U{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)},
@@ -41,8 +44,12 @@ class Tensor:
     offset: int
 
     @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
     def nbytes(self) -> int:
-        return math.prod(self.shape) * self.dtype.itemsize
+        return self.size * self.dtype.itemsize
 
     def read(self) -> np.ndarray:
         raw = np.fromfile(self.path, np.uint8, self.nbytes, offset=self.offset)
@@ -52,46 +59,63 @@ class Tensor:
         return f"{self.name} in {self.path}"
 
 
-def list_tensors(folder: Path) -> dict[str, Tensor]:
+def list_tensors(config: Settings) -> dict[str, Tensor]:
     """Checks every file's header and length, and reads no data."""
-    has_index = (folder / _INDEX).exists()
-    index = _read_index(folder) if has_index else {}
+    entry = _find_entry(config)
+    index = _read_index(entry) if entry and entry.suffix == ".json" else {}
+    paths = set(index.values()) or ({entry} if entry else _find_files(config.path.parent))
     tensors: dict[str, Tensor] = {}
-    for path in sorted(set(index.values())) if has_index else _find_files(folder):
+    for path in sorted(paths):
         for tensor in _tensors_in(path):
             if tensors.setdefault(tensor.name, tensor) is not tensor:
                 raise ValueError(f"{tensors[tensor.name]} is also in {path}.")
     for name, path in index.items():
         if name not in tensors or tensors[name].path != path:
-            raise ValueError(f"{_INDEX} places {name} in {path}, which has no such tensor.")
+            raise ValueError(f"{entry} places {name} in {path}, which has no such tensor.")
     return tensors
 
 
-def _read_index(folder: Path) -> dict[str, Path]:
-    settings = Settings.read(folder / _INDEX)
+def _find_entry(config: Settings) -> Path | None:
+    """The file or the index that transformers would open. Saving again can leave others behind."""
+    if "transformers_weights" in config:
+        return _path_at(config, "transformers_weights")
+    paths = (config.path.with_name(name) for name in (_SINGLE_FILE, _INDEX))
+    return next(filter(os.path.lexists, paths), None)
+
+
+def _read_index(path: Path) -> dict[str, Path]:
+    settings = Settings.read(path)
     index = settings.section("weight_map")
     if not index.values:
         settings.refuse("weight_map", "It must name each tensor's file.")
-    for name in index.values:
-        # A Windows path knows both separators. Links are followed, as the hub's cache is all links.
-        path = PureWindowsPath(index.get(name, str))
-        if path.anchor or ".." in path.parts:
-            index.refuse(name, "That points outside the folder.")
-    return {name: folder / file for name, file in index.values.items()}
+    return {name: _path_at(index, name) for name in index.values}
 
 
-def _find_files(folder: Path) -> list[Path]:
-    """The files of a folder that has no index."""
-    paths = {path for path in folder.glob("*.safetensors") if not path.name.startswith(".")}
-    if not paths or folder / _SINGLE_FILE in paths:
-        return [folder / _SINGLE_FILE]
+def _path_at(settings: Settings, key: str) -> Path:
+    # A Windows path knows both separators. Links are followed, as the hub's cache is all links.
+    file = settings.get(key, str)
+    if PureWindowsPath(file).anchor or ".." in PureWindowsPath(file).parts:
+        settings.refuse(key, "That points outside the folder.")
+    return settings.path.parent / file
+
+
+def _find_files(folder: Path) -> set[Path]:
+    """The files of a folder that has neither of the usual names."""
+    paths = set(folder.glob("[!.]*.safetensors")) - {folder / _ADAPTER}
+    if not paths:
+        others = sorted(x.name for x in folder.iterdir() if x.suffix in _OTHER_FORMATS)
+        hint = (
+            f" Only safetensors files can be read, and it has {', '.join(others)}. To convert "
+            "the model, open it with transformers and call save_pretrained."
+        )
+        raise FileNotFoundError(f"{folder} has no {_SINGLE_FILE}.{hint if others else ''}")
     for path in sorted(paths):
-        if shard := re.fullmatch(r"(.*-)(\d+)-of-(\d+)", path.stem):
+        if shard := re.fullmatch(r"(.*\D|)(\d+)(-of-(\d+).*)", path.name):
             # Opening a shard that is missing then raises.
-            stem, number, count = shard.groups()
+            start, number, end, count = shard.groups()
             numbers = (str(i).zfill(len(number)) for i in range(1, int(count) + 1))
-            paths |= {path.with_stem(f"{stem}{i}-of-{count}") for i in numbers}
-    return sorted(paths)
+            paths |= {folder / f"{start}{i}{end}" for i in numbers}
+    return paths
 
 
 def _tensors_in(path: Path) -> Iterator[Tensor]:

@@ -4,45 +4,70 @@ import dataclasses
 from collections.abc import Callable, Collection, Sequence
 from typing import NoReturn
 
-import jax.numpy as jnp
 import numpy as np
 
 from jax_ltgemm._checkpoints.files import Tensor
 from jax_ltgemm._core.axes import ceil_div
 from jax_ltgemm._core.checks import list_types
-from jax_ltgemm._core.dtypes import BF16, E4M3, F16, F32, I32, U8
+from jax_ltgemm._core.dtypes import BF16, E4M3, E8M0, F16, F32, I32
 from jax_ltgemm._quantize.frozen import Frozen
 
-E8M0 = np.dtype(jnp.float8_e8m0fnu)
 SCALE_TYPES = (F32, BF16, F16, E4M3, E8M0)
 INDEX_TYPES = (I32, np.dtype("int64"))
 # How many outputs and how many inputs share a scale, with -1 for all.
 Block = tuple[int, int]
 WHOLE: Block = (-1, -1)
+ROWS: Block = (1, -1)
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(eq=False)
 class Layer:
-    """The tensors whose names start with `prefix`. Taking one removes it from `unread`."""
+    """The tensors of one quantised weight, and whatever else lies beside them.
+
+    Attributes:
+        prefix: The name of a module, or of a stack of experts.
+        codes: What follows the prefix in the name of the tensor that holds the codes.
+        kind: The layers whose names differ from this one's only in their numbers.
+        tensors: By what follows the prefix in their names.
+        taken: The tensors that have been read.
+    """
 
     prefix: str
-    unread: dict[str, Tensor]
+    codes: str
+    kind: "Kind"
+    tensors: dict[str, Tensor] = dataclasses.field(default_factory=dict)
+    taken: set[str] = dataclasses.field(default_factory=set)
+
+    @property
+    def is_module(self) -> bool:
+        return self.codes.startswith(".")
+
+    @property
+    def name(self) -> str:
+        """The name of the unquantised weight."""
+        return self.prefix + ".weight" * self.is_module
+
+    @property
+    def nbytes(self) -> int:
+        return sum(tensor.nbytes for tensor in self.tensors.values())
 
     def __contains__(self, suffix: str) -> bool:
-        return self.prefix + suffix in self.unread
+        return suffix in self.tensors
 
     def peek(self, suffix: str) -> Tensor:
         if suffix not in self:
             raise ValueError(
-                f"The checkpoint has no tensor {self.prefix}{suffix}, which its format needs."
+                f"The checkpoint has no tensor {self.prefix}{suffix}, which the configuration's "
+                f"format needs. The layer has {', '.join(x.name for x in self.tensors.values())}."
             )
-        return self.unread[self.prefix + suffix]
+        return self.tensors[suffix]
 
     def take(
-        self, suffix: str, dtypes: Collection[np.dtype], shape: Sequence[int | None]
+        self, suffix: str, dtypes: Collection[np.dtype], shape: Sequence[int | None] | None = None
     ) -> np.ndarray:
-        """Reads a tensor of this shape, where `None` stands for any length."""
+        """Reads a tensor of this shape, where `None` stands for any length, or for any shape."""
         tensor = self.peek(suffix)
+        shape = tensor.shape if shape is None else shape
         if tensor.dtype not in dtypes:
             self.refuse(suffix, f"has type {tensor.dtype}, but needs {list_types(dtypes)}")
         lengths = zip(tensor.shape, shape, strict=False)
@@ -53,7 +78,10 @@ class Layer:
                 f"has shape {tensor.shape}, but the configuration and the layer's other tensors "
                 f"need shape {wanted}",
             )
-        return self.unread.pop(tensor.name).read()
+        if not tensor.nbytes:
+            self.refuse(suffix, "is empty")
+        self.taken.add(suffix)
+        return tensor.read()
 
     def take_blocks(
         self,
@@ -63,35 +91,48 @@ class Layer:
         dtypes: Collection[np.dtype] = SCALE_TYPES,
     ) -> np.ndarray:
         """Reads an entry for each block of a weight `[..., N, K]`, with the weight's rank."""
-        *stack, n, k = shape
-        counts = (*stack, count_blocks(n, block[0]), count_blocks(k, block[1]))
-        # Writers differ in whether they keep trailing axes of length 1.
-        rank = len(self.peek(suffix).shape)
-        stored = counts[:rank] if set(counts[rank:]) == {1} else counts
-        return self.take(suffix, dtypes, stored).reshape(counts)
-
-    def take_exponents(self, suffix: str, shape: Sequence[int], block: Block) -> np.ndarray:
-        """Reads e8m0 scales, which most writers store as plain bytes."""
-        return self.take_blocks(suffix, shape, block, (U8, E8M0)).view(E8M0)
+        stored, counts = self.peek(suffix).shape, block_counts(shape, block)
+        return self.take(suffix, dtypes, None if fits(stored, counts) else counts).reshape(counts)
 
     def refuse(self, suffix: str, reason: str) -> NoReturn:
         raise ValueError(f"The tensor {self.prefix}{suffix} {reason}.")
 
 
+@dataclasses.dataclass
+class Kind:
+    """Layers that users stack. If one's values need a further leaf, all must have that leaf."""
+
+    layers: list[Layer] = dataclasses.field(default_factory=list)
+    _answers: dict[Callable[[Layer], bool], bool] = dataclasses.field(default_factory=dict)
+
+    def any(self, test: Callable[[Layer], bool]) -> bool:
+        if test not in self._answers:
+            self._answers[test] = any(map(test, self.layers))
+        return self._answers[test]
+
+
 @dataclasses.dataclass(frozen=True)
 class Format:
-    """How to find and read the quantised weights of a checkpoint.
+    """How to read the quantised weights of a checkpoint.
 
     Attributes:
-        marker: A regular expression for the end of the name of one tensor that each weight has.
-        read: Takes the tensors that share the rest of that name as a prefix, and makes a weight.
-        suffix: Follows the prefix in the weight's name.
+        read: Takes a layer's tensors, and makes a weight.
+        transposes_conv1d: The writer stores a `Conv1D`, which is `[K, N]`, as it does a `Linear`.
     """
 
-    marker: str
     read: Callable[[Layer], Frozen]
-    suffix: str = ".weight"
+    transposes_conv1d: bool = True
 
 
 def count_blocks(length: int, block: int) -> int:
     return 1 if block == -1 else ceil_div(length, block)
+
+
+def block_counts(shape: Sequence[int], block: Block) -> tuple[int, ...]:
+    *stack, n, k = shape
+    return (*stack, count_blocks(n, block[0]), count_blocks(k, block[1]))
+
+
+def fits(stored: tuple[int, ...], counts: tuple[int, ...]) -> bool:
+    """Writers differ in whether they keep trailing axes of length 1."""
+    return stored + (1,) * (len(counts) - len(stored)) == counts

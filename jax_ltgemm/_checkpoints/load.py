@@ -1,48 +1,32 @@
-"""`load`, which finds a checkpoint's format and reads it one weight at a time."""
+"""`load`, which reads a checkpoint one weight at a time."""
 
+import math
 import os
-import re
-import sys
-from collections.abc import Iterator
 from pathlib import Path
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from tqdm import tqdm
 
-from jax_ltgemm._checkpoints import floats, gptq
-from jax_ltgemm._checkpoints.compressed_tensors import compressed_tensors
+from jax_ltgemm._checkpoints import architecture, grouping
 from jax_ltgemm._checkpoints.files import Tensor, list_tensors
 from jax_ltgemm._checkpoints.layer import Format, Layer
+from jax_ltgemm._checkpoints.methods import find_format
 from jax_ltgemm._checkpoints.settings import Settings
-from jax_ltgemm._core.dtypes import EIGHT_BIT, U8
-from jax_ltgemm._quantize.frozen import Weight
+from jax_ltgemm._quantize.frozen import Frozen, Weight
 
-# By their `quant_method`.
-_FORMATS = {
-    "fp8": floats.fp8,
-    "compressed-tensors": compressed_tensors,
-    "gptq": gptq.gptq,
-    "awq": gptq.awq,
-    "mxfp4": floats.mxfp4,
-    "modelopt": floats.modelopt,
-}
-# The scales and zero points of activations, and of the attention's cache.
-_FOR_ACTIVATIONS = re.compile(
-    r"(\.(input|output|q|k|v|kv|prob)|[._]activation)_(scale|global_scale|zero_point)$"
-)
-# Names that only a part of a quantised weight has, and those that it has if its type is narrow.
-_PART = re.compile(r"\.(qweight|qzeros|g_idx|weight_(packed|g_idx|zero_point|(global_)?scale.*))$")
-_NARROW_PART = re.compile(r"[._](weight|proj|blocks|scales)$")
+_PROGRESS_STEPS = 20  # Few enough for a log file, however long the load takes.
 
 
 def load(directory: str | os.PathLike[str], *, progress: bool = True) -> dict[str, Weight]:
     """Reads a Hugging Face folder of safetensors files onto JAX's default device.
 
-    It reads unquantised checkpoints, FP8, compressed-tensors, GPTQ, AWQ, MXFP4 and NVFP4. The
-    tensors of a quantised layer become one `Quantized` or `Packed`, with the name and the shape
-    `[out, in]` that the unquantised weight has. So `linear(x, params[name].T)` works for every
-    format. gpt-oss's experts are `[E, in, out]`. Scales for activations are dropped, and all
+    It reads unquantised checkpoints, FP8, compressed-tensors, GPTQ, AWQ, auto-round, MXFP4 and
+    ModelOpt's formats. The tensors of a quantised layer become one `Quantized` or `Packed`, with
+    the name and the shape that the unquantised weight has, which is `[out, in]` for a `Linear`. So
+    `linear(x, params[name].T)` works for every format. Layers of one kind and format have the same
+    tree structure, and can be stacked. Scales that only round activations are dropped, and all
     other tensors become arrays. The host holds one layer at a time.
 
     Args:
@@ -51,8 +35,9 @@ def load(directory: str | os.PathLike[str], *, progress: bool = True) -> dict[st
 
     Raises:
         OSError: A file is missing or cannot be read.
-        ValueError: The format is unsupported or does not match the tensors, a file is truncated,
-            or the index points outside the folder.
+        ValueError: The format is unsupported or does not match the tensors, a tensor or a setting
+            changes a quantised layer in a way that its weight cannot hold, a file is truncated, or
+            the index points outside the folder.
     """
     folder = Path(directory)
     if not (folder / "config.json").is_file():
@@ -60,71 +45,49 @@ def load(directory: str | os.PathLike[str], *, progress: bool = True) -> dict[st
             f"There is no {folder / 'config.json'}. Pass the local folder that holds config.json "
             "and the safetensors files, such as huggingface_hub.snapshot_download returns."
         )
-    format = _find_format(folder)
-    unread = list_tensors(folder)
+    config = Settings.read(folder / "config.json")
+    format = find_format(config)
+    tensors = list_tensors(config)
     if format:
-        unread = {name: x for name, x in unread.items() if not _FOR_ACTIVATIONS.search(name)}
+        tensors = grouping.without_input_factors(tensors)
+        layers = grouping.find_layers(tensors)
+        plain = grouping.plain_tensors(tensors, layers)
+    else:
+        grouping.check_is_unquantised(tensors)
+        plain, layers = list(tensors.values()), []
 
     params: dict[str, Weight] = {}
-    total, shown = len(unread), None
-    for name, weight in _read_weights(unread, format):
-        if name in params:
-            raise ValueError(f"{folder} holds {name} both quantised and unquantised.")
-        params[name] = jax.block_until_ready(weight)  # The host's copy can then be freed.
-        percent = 100 * (total - len(unread)) // total
-        if progress and percent != shown:
-            line = f"\rLoading {folder}: {percent}% of {total} tensors"
-            print(line, end="" if unread else "\n", file=sys.stderr, flush=True)
-            shown = percent
+    total = sum(tensor.nbytes for tensor in plain) + sum(layer.nbytes for layer in layers)
+    with tqdm(
+        desc=f"Loading {folder}",
+        total=total,
+        unit="B",
+        unit_scale=True,
+        miniters=total / _PROGRESS_STEPS,
+        maxinterval=math.inf,
+        disable=not progress,
+    ) as bar:
+        # Waiting for each weight lets the host's copy of it be freed.
+        for layer in layers:
+            assert format
+            params[layer.name] = jax.block_until_ready(_read_layer(layer, format, config))
+            bar.update(layer.nbytes)
+        for tensor in plain:
+            params[tensor.name] = jax.block_until_ready(_read_array(tensor))
+            bar.update(tensor.nbytes)
     return dict(sorted(params.items()))
 
 
-def _find_format(folder: Path) -> Format | None:
-    config = Settings.read(folder / "config.json")
-    places = (
-        config.section("quantization_config"),
-        config.section("text_config").section("quantization_config"),  # Of a multimodal model.
-        config.section("compression_config"),  # As early compressed-tensors named it.
+def _read_layer(layer: Layer, format: Format, config: Settings) -> Frozen:
+    weight = format.read(layer)
+    grouping.check_all_taken(layer, weight)
+    # GPTQ stores an embedding [V, D] as a `Linear` with V inputs.
+    is_table = layer.codes == ".qweight" and (
+        architecture.is_embedding(layer)
+        or architecture.has_vocabulary_as_inputs(layer, weight.shape, config)
     )
-    settings = next((place for place in places if place.values), None)
-    method = settings.values.get("quant_method") if settings else None
-    if method in (None, "modelopt") and (path := folder / "hf_quant_config.json").exists():
-        return floats.modelopt(Settings.read(path).section("quantization"))
-    if settings:
-        return _FORMATS[settings.choice("quant_method", _FORMATS)](settings)
-    if (path := folder / "quantize_config.json").exists():  # Early AutoGPTQ wrote only this.
-        settings = Settings.read(path)
-        return _FORMATS[settings.choice("quant_method", _FORMATS, "gptq")](settings)
-    return None
-
-
-def _read_weights(unread: dict[str, Tensor], format: Format | None) -> Iterator[tuple[str, Weight]]:
-    """Empties `unread`. A layer's tensors may lie in different files."""
-    if format:
-        for name in list(unread):
-            if marker := re.search(f"(?:{format.marker})$", name):
-                prefix = name[: marker.start()]
-                yield prefix + format.suffix, format.read(Layer(prefix, unread))
-    for tensor in unread.values():
-        _check_is_plain(tensor, format)
-    for name in list(unread):
-        yield name, _read_array(unread.pop(name))
-
-
-def _check_is_plain(tensor: Tensor, format: Format | None) -> None:
-    """Codes that came without their scales would silently give wrong results."""
-    is_narrow = tensor.dtype in (*EIGHT_BIT, U8)
-    if format is None:
-        if _PART.search(tensor.name) or (is_narrow and tensor.name.endswith("blocks")):
-            raise ValueError(
-                f"{tensor} is part of a quantised weight, but config.json has no "
-                "quantization_config."
-            )
-    elif _PART.search(tensor.name) or (is_narrow and _NARROW_PART.search(tensor.name)):
-        raise ValueError(
-            f"{tensor} is part of a quantised weight, but the layer lacks its other tensors, or "
-            "is not in the format that the configuration names."
-        )
+    is_conv1d = format.transposes_conv1d and architecture.is_conv1d(layer, config)
+    return weight.mT if is_table or is_conv1d else weight
 
 
 def _read_array(tensor: Tensor) -> jax.Array:

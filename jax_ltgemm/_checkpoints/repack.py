@@ -16,7 +16,7 @@ from jax_ltgemm._core.axes import BLOCK
 from jax_ltgemm._core.dtypes import I8, I32, U8, U32
 from jax_ltgemm._core.packing import Packing
 from jax_ltgemm._quantize.frozen import Frozen
-from jax_ltgemm._quantize.packed import Packed
+from jax_ltgemm._quantize.packed import GROUP_SIZES, Packed
 from jax_ltgemm._quantize.quantized import Quantized
 
 
@@ -52,6 +52,9 @@ class Layout:
 
 def as_quantized(data: Any, scale: np.ndarray, block: Block) -> Quantized:
     """`data` is `[..., N, K]`, which is how products read it fastest."""
+    for axis, size in zip((-2, -1), block, strict=True):
+        if size not in (-1, 1, BLOCK):  # A `Quantized` has no other blocks.
+            scale = scale.take(np.arange(data.shape[axis]) // size, axis)
     is_scalar = block == WHOLE and data.ndim == 2
     return Quantized(jnp.asarray(data), jnp.asarray(scale.reshape(()) if is_scalar else scale))
 
@@ -90,14 +93,40 @@ def as_frozen(
     )
 
 
-def take_order(layer: Layer, suffix: str, k: int, group_size: int) -> np.ndarray | None:
-    """Reads each input's group, and returns the order that sorts them, or None if they are."""
-    groups = layer.take(suffix, INDEX_TYPES, (k,))
+def infer_group_size(k: int, groups: int, stated: int, *, is_checked: bool = False) -> int:
+    """The size that cuts `k` inputs into `groups`. If none does, it is the stated one.
+
+    Several sizes can leave a partial group, so that takes the settings' word, or `is_checked`,
+    which says that `take_order` will test the size.
+    """
+    whole = (size for size in GROUP_SIZES if is_checked or k % size == 0)
+    sizes = (size for size in (stated, -1, *whole) if count_blocks(k, size) == groups)
+    return next(sizes, stated)
+
+
+def take_order(layer: Layer, k: int, group_size: int, reordered: bool) -> np.ndarray | None:
+    """Reads each input's group, and returns the order that sorts them.
+
+    Inputs that happen to be sorted still get an order if the settings say `reordered`, or if
+    another layer of their kind needs one.
+    """
+    suffix, count = _suffix_of_groups(layer), count_blocks(k, group_size)
+    in_order = np.arange(k) // (k if group_size == -1 else group_size)
+    is_needed = reordered and count > 1
+    groups = layer.take(suffix, INDEX_TYPES, (k,)) if is_needed or suffix in layer else in_order
     order = np.argsort(groups, stable=True).astype(I32)
-    if not np.array_equal(groups[order], np.arange(k) // (k if group_size == -1 else group_size)):
-        count = count_blocks(k, group_size)
+    if not np.array_equal(groups[order], in_order):
         layer.refuse(suffix, f"must put {k} inputs in {count} groups of group_size={group_size}")
-    return None if np.array_equal(order, np.arange(k)) else order
+    return order if is_needed or layer.kind.any(_is_out_of_order) else None
+
+
+def _suffix_of_groups(layer: Layer) -> str:
+    return ".g_idx" if layer.codes == ".qweight" else ".weight_g_idx"
+
+
+def _is_out_of_order(layer: Layer) -> bool:
+    suffix = _suffix_of_groups(layer)
+    return suffix in layer and bool((np.diff(layer.peek(suffix).read().ravel()) < 0).any())
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2, 3))

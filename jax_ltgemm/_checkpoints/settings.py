@@ -15,6 +15,8 @@ class Settings:
     values: dict[str, Any]
     path: Path
     prefix: str = ""  # The keys that lead to this object, each followed by a dot.
+    # Where each key came from that `completed_by` added.
+    origins: dict[str, "Settings"] = dataclasses.field(default_factory=dict)
 
     @staticmethod
     def read(path: Path) -> "Settings":
@@ -28,6 +30,16 @@ class Settings:
 
     def __contains__(self, key: str) -> bool:
         return self.values.get(key) is not None
+
+    def completed_by(self, other: "Settings", must_agree: Collection[str] = ()) -> "Settings":
+        """Adds the keys that only `other` has."""
+        for key in must_agree:
+            values = {str(each.values.get(key)).lower() for each in (self, other) if key in each}
+            if len(values) > 1:
+                self.refuse(key, f"{other.path} has another value. Correct the one that is wrong.")
+        added = {key: value for key, value in other.values.items() if key not in self}
+        origins = self.origins | {key: other.origins.get(key, other) for key in added}
+        return Settings(self.values | added, self.path, self.prefix, origins)
 
     def get(self, key: str, kind: type, default: Any = None) -> Any:
         """The value of a key, which must be present unless it has a default."""
@@ -47,7 +59,8 @@ class Settings:
 
     def section(self, key: str) -> "Settings":
         """The object under a key, which is empty if the key is absent."""
-        return Settings(self.get(key, dict, {}), self.path, f"{self.prefix}{key}.")
+        origin = self.origins.get(key, self)
+        return Settings(self.get(key, dict, {}), origin.path, f"{origin.prefix}{key}.")
 
     def sections(self, key: str) -> dict[str, "Settings"]:
         """The objects within the object under a key."""
@@ -63,4 +76,5 @@ class Settings:
 
     def refuse(self, key: str, reason: str) -> NoReturn:
         found = json.dumps(self.values[key]) if key in self else "missing"
-        raise ValueError(f"In {self.path}, {self.prefix}{key} is {found}. {reason}")
+        origin = self.origins.get(key, self)
+        raise ValueError(f"In {origin.path}, {origin.prefix}{key} is {found}. {reason}")

@@ -47,7 +47,7 @@ def test_other_tensors_come_as_they_are(tmp_path, quantised):
     types = ["float32", "bfloat16", "float16", "float8_e4m3fn", "int32", "int8", "uint8", "bool"]
     tensors = {name: np.arange(15).reshape(3, 5).astype(getattr(jnp, name)) for name in types}
     tensors |= {"scalar": np.float32(3), "empty": np.zeros((0, 2), np.float32)}
-    tensors |= {f"{LAYER}.bias": np.ones(32, np.float16), "act.scales": np.ones(3, np.float16)}
+    tensors |= {f"{LAYER}.bias": np.ones(32, np.float16)}
     checkpoint = Checkpoint.of("awq") if quantised else Checkpoint(None, {})
     params = load(str(checkpoint.save(tmp_path, tensors)))
     assert len(params) == len(tensors) + quantised
@@ -74,6 +74,30 @@ def test_an_unsupported_type_is_refused_by_its_tensor(tmp_path):
 def test_a_layer_may_span_files_and_the_index_says_which(sharded):
     (sharded / "consolidated.safetensors").write_bytes(b"Another copy of the model.")
     assert_loads(sharded)
+
+
+def test_a_single_file_comes_before_an_old_index_and_old_shards(sharded):
+    Checkpoint.of("awq").save(sharded)
+    save_tensors(sharded / SHARDS[0], {"old": np.ones(1, np.float32)})
+    assert_loads(sharded)
+
+
+def test_the_configuration_may_name_the_file(tmp_path):
+    Checkpoint.of("awq").save(tmp_path, transformers_weights="new.safetensors")
+    (tmp_path / "model.safetensors").rename(tmp_path / "new.safetensors")
+    save_tensors(tmp_path / "model.safetensors", {"old": np.ones(1, np.float32)})
+    assert_loads(tmp_path)
+
+
+@pytest.mark.parametrize("name", ["model-0000{}-of-00003.fp16", "model.fp16-0000{}-of-00003"])
+def test_the_shards_of_a_variant_must_all_be_there(sharded, name):
+    (sharded / INDEX).unlink()
+    for number, shard in enumerate(SHARDS, 1):
+        last = (sharded / shard).rename(sharded / f"{name.format(number)}.safetensors")
+    assert_loads(sharded)
+    last.unlink()
+    with pytest.raises(FileNotFoundError, match=last.name):
+        load(sharded)
 
 
 def test_shards_need_no_index(sharded):
@@ -117,6 +141,10 @@ def test_a_folder_without_safetensors_is_an_os_error(tmp_path):
     (tmp_path / "config.json").write_text("{}")
     with pytest.raises(FileNotFoundError, match=r"model\.safetensors"):
         load(tmp_path)
+    (tmp_path / "pytorch_model.bin").touch()
+    save_tensors(tmp_path / "adapter_model.safetensors", {"lora": np.ones(1, np.float32)})
+    with pytest.raises(FileNotFoundError, match=r"it has pytorch_model\.bin.*save_pretrained"):
+        load(tmp_path)
 
 
 @pytest.mark.parametrize("length", [0, 5, 30, -2])
@@ -156,10 +184,10 @@ def test_a_tensor_cannot_be_in_two_files(sharded):
 
 
 def test_progress_goes_to_standard_error(tmp_path, capsys):
-    Checkpoint.of("awq").save(tmp_path, {"norm": np.ones(3, np.float32)})
+    Checkpoint.of("awq").save(tmp_path, {str(i): np.ones(99, np.float32) for i in range(200)})
     load(tmp_path)
-    lines = (f"\rLoading {tmp_path}: {percent}% of 4 tensors" for percent in (75, 100))
-    assert capsys.readouterr() == ("", "".join(lines) + "\n")
+    out, err = capsys.readouterr()
+    assert not out and f"Loading {tmp_path}: 100%" in err and err.count("\r") < 25
     load(tmp_path, progress=False)
     assert capsys.readouterr() == ("", "")
 

@@ -11,7 +11,7 @@ pytest.importorskip("safetensors")
 
 import jax_ltgemm as lt
 from jax_ltgemm.checkpoints import load
-from tests.support.checkpoints import FIXTURES, LAYER, Checkpoint, writers_values
+from tests.support.checkpoints import FIXTURES, LAYER, Checkpoint, assert_is_writers, writers_values
 
 WEIGHT = f"{LAYER}.weight"
 # The class of each fixture's weight, and the types of its codes, scales and zero points.
@@ -39,34 +39,40 @@ KINDS = {
     "gpt_oss": "Packed float4_e2m1fn float8_e8m0fnu",
     "modelopt_nvfp4": "Packed float4_e2m1fn float8_e4m3fn",
     "modelopt_fp8": "Quantized float8_e4m3fn float32",
+    "gptqmodel_fp8_row": "Quantized float8_e4m3fn float32",
+    "gptqmodel_fp8_tensor": "Quantized float8_e5m2 float32",
+    "gptqmodel_fp8_block": "Quantized float8_e4m3fn float32",
+    "auto_round_gptq": "Packed int8 float16",
+    "auto_round_zeros": "Packed uint4 float16 int8",
+    "auto_round_awq": "Packed uint4 float16 int8",
+    "deepseek_v4_expert": "Packed float4_e2m1fn float8_e8m0fnu",
+    "modelopt_fp8_row": "Quantized float8_e4m3fn float32",
+    "modelopt_fp8_block": "Quantized float8_e4m3fn float32",
+    "modelopt_mixed": "Quantized float8_e4m3fn float32",
+    "modelopt_int4": "Packed int4 float32",
+    "modelopt_fp8_experts": "Quantized float8_e4m3fn float32",
+    "modelopt_nvfp4_experts": "Packed float4_e2m1fn float8_e4m3fn",
 }
+STACKS = ["gpt_oss", "modelopt_fp8_experts", "modelopt_nvfp4_experts"]
+NOT_LINEAR = ["gptqmodel_embedding", "gptqmodel_conv1d"]  # They are tested under other names.
 
 
 def kind_of(w):
     if isinstance(w, lt.Quantized):
-        assert not w.transposed
+        assert w.transposed == (w.ndim == 3)  # The inputs are last in memory.
         return f"Quantized {w.data.dtype} {w.scale.dtype}"
     zero = "" if w.zero_point is None else f" {w.zero_point.dtype}"
     return f"Packed {w.code_type} {w.scale.dtype}{zero}" + " reordered" * (w.order is not None)
 
 
-def assert_is_writers(weight, name):
-    want = writers_values(name)
-    # NVFP4 has two scales, which each library rounds in its own order.
-    rtol = 2 * float(jnp.finfo(want.dtype).eps) if "nvfp4" in name else 0
-    found = np.asarray(weight.dequantize(want.dtype), np.float64)
-    assert found.shape == want.shape and len(np.unique(found)) > 10
-    np.testing.assert_allclose(found, want.astype(np.float64), rtol=rtol)
-
-
 def test_every_fixture_is_tested():
-    assert {path.parent.name for path in FIXTURES.glob("*/config.json")} == set(KINDS)
+    assert {path.parent.name for path in FIXTURES.glob("*/config.json")} == {*KINDS, *NOT_LINEAR}
 
 
 @pytest.mark.parametrize("name", KINDS)
 def test_a_weight_is_what_its_writer_reads_back(name):
     ((key, weight),) = load(FIXTURES / name).items()
-    assert key == (LAYER if name == "gpt_oss" else WEIGHT)
+    assert key == (LAYER if name in STACKS else WEIGHT)
     assert kind_of(weight) == KINDS[name]
     assert_is_writers(weight, name)
 
@@ -80,18 +86,20 @@ def assert_is_product(found, x, values):
 
 def test_one_line_multiplies_by_every_format(way):
     implementation = None if way == "plain" else "cuda"
-    for name in sorted(set(KINDS) - {"gpt_oss"}):
+    for name in sorted(set(KINDS) - set(STACKS)):
         weight = load(FIXTURES / name)[WEIGHT]
         x = np.random.default_rng(0).normal(size=(3, weight.shape[1])).astype(jnp.bfloat16)
         y = lt.linear(x, weight.T, implementation=implementation)
         assert_is_product(y, x, writers_values(name).T)
 
 
-def test_the_experts_of_gpt_oss_go_into_ragged_dot(way):
-    experts, values = load(FIXTURES / "gpt_oss")[LAYER], writers_values("gpt_oss")
-    x = np.random.default_rng(0).normal(size=(6, 96)).astype(jnp.bfloat16)
-    y = np.asarray(lt.ragged_dot(x, experts, np.array([2, 2, 2])))
-    for e in range(3):
+@pytest.mark.parametrize("name", STACKS)
+def test_stacked_experts_go_into_ragged_dot(way, name):
+    experts, values = load(FIXTURES / name)[LAYER], writers_values(name)
+    count, k, _ = values.shape
+    x = np.random.default_rng(0).normal(size=(2 * count, k)).astype(jnp.bfloat16)
+    y = np.asarray(lt.ragged_dot(x, experts, np.full(count, 2)))
+    for e in range(count):
         assert_is_product(y[2 * e : 2 * e + 2], x[2 * e : 2 * e + 2], values[e])
 
 
@@ -214,6 +222,10 @@ def test_fp8_may_have_one_scale_and_drops_those_of_activations(tmp_path, suffix)
     ("name", "file", "keys"),
     [
         ("awq", "config.json", ["text_config", "quantization_config"]),
+        ("awq", "config.json", ["llm_config", "quantization_config"]),
+        ("awq", "config.json", ["language_config", "quantization_config"]),
+        ("modelopt_mixed", "hf_quant_config.json", ["quantization"]),
+        ("autogptq_zeros", "quant_config.json", []),
         ("ct_int4", "config.json", ["compression_config"]),
         ("modelopt_nvfp4", "config.json", ["quantization_config"]),
         ("modelopt_nvfp4", "hf_quant_config.json", ["quantization"]),
@@ -251,8 +263,18 @@ def test_the_settings_are_found_wherever_writers_put_them(tmp_path, name, file, 
         ("gptqmodel_v1", "dynamic", {"+:(": {}}),
         ("autogptq_zeros", "is_marlin_format", True),
         ("fp8_block", "weight_block_size", [64, 64]),
-        ("fp8_block", "fmt", "e5m2"),
-        ("modelopt_nvfp4", "quant_algo", "NVFP4_AWQ"),
+        ("fp8_block", "weight_scale_semantics", "direct"),
+        ("gptqmodel_v1", "rotation", "hadamard"),
+        ("gptqmodel_fp8_row", "rotation", "random"),
+        ("awq", "adapter", {"name": "lora", "rank": 8}),
+        ("gptqmodel_v1", "dynamic", {"+:.*": {"adapter": {"rank": 8}}}),
+        ("auto_round_gptq", "rotation_config", {"block_size": 32}),
+        ("auto_round_gptq", "packing_format", "auto_round:mlx"),
+        ("auto_round_gptq", "data_type", "mx_fp"),
+        ("auto_round_gptq", "extra_config", {"q_proj": {"bits": 2}}),
+        ("modelopt_mixed", "quantized_layers", {"q_proj": {"quant_algo": "NVFP4_SVD"}}),
+        ("modelopt_int4", "has_zero_point", True),
+        ("modelopt_nvfp4", "quant_algo", "NVFP4_SVD"),
         ("modelopt_nvfp4", "group_size", 32),
         ("ct_actorder", "format", "marlin-24"),
         ("ct_actorder", "format", "float-quantized"),
@@ -284,7 +306,11 @@ def test_a_missing_or_misshapen_or_retyped_tensor_is_refused(tmp_path, name):
     for suffix, tensor in original.tensors.items():
         if "input" in suffix:
             continue
-        changes = [np.stack([tensor] * 3, -1), np.zeros(tensor.shape, np.uint16)]
+        # With a further axis, these codes would be a valid stack that their scales still fit.
+        could_stack = name in ("gptqmodel_fp8_row", "modelopt_fp8_row", "modelopt_fp8_experts")
+        is_flattened = could_stack and "scale" not in suffix
+        misshapen = tensor.ravel() if is_flattened else np.stack([tensor] * 3, -1)
+        changes = [misshapen, np.zeros(tensor.shape, np.uint16)]
         damaged = [original.tensors | {suffix: changed} for changed in changes]
         if suffix != ".g_idx" or "reordered" in KINDS[name]:
             damaged.append({key: x for key, x in original.tensors.items() if key != suffix})
