@@ -56,7 +56,8 @@ def gemm(
         bias: Of shape `(N,)`. If the result is bfloat16 or FP8, it may be rounded to bfloat16.
         activation: `"relu"`, `"gelu"` (the tanh form), `"silu"` or an elementwise function.
             `jax.nn.relu`, `jax.nn.gelu` and `jax.nn.silu` mean the same as their names. cuBLASLt
-            fuses ReLU and GELU, and XLA applies the others to a float32 product.
+            fuses ReLU and GELU, and XLA applies the others to a float32 product. Wrap a function
+            of your own in `jax.checkpoint`, and the backward pass saves only its argument.
         alpha, beta, out_scale: Python numbers, which are compiled in, or scalar arrays.
         a_scale, b_scale: A scalar, or an array of the operand's rank, oriented as the operand is
             stored. Each of its last two axes has length 1, the operand's length, or
@@ -65,7 +66,8 @@ def gemm(
         out_dtype: An operand type or int32.
             By default `jnp.matmul`'s type; bfloat16 for FP8; the other operand's type if
             only one has 8 bits; for int8, int32 if only the product is asked for and float32
-            otherwise. Casts to FP8 and integers round to nearest even and saturate.
+            otherwise. Casts to FP8 and integers round to nearest even and saturate. A formula
+            that has only integers wraps around in int32, as JAX's integer arithmetic does.
         precision: As for `lax.dot_general`, so float32 uses TF32 unless this is `"highest"`. FP8
             accumulates precisely unless this is `ANY_F8_ANY_F8_F32_FAST_ACCUM`.
         return_amax: Also return `max(abs(y))`, a float32 scalar taken before `out_scale`. It is 0
