@@ -147,7 +147,8 @@ def _unchanged(program: Any) -> dict[int, int]:
     jaxpr, _ = opened(program)
     sources = {id(var): index for index, var in enumerate(jaxpr.invars)}
     for eqn in jaxpr.eqns:
-        for i, j in passed_through(eqn).items():
+        reads_an_input = any(id(var) in sources for var in eqn.invars)
+        for i, j in passed_through(eqn).items() if reads_an_input else ():
             if id(eqn.invars[j]) in sources:
                 sources[id(eqn.outvars[i])] = sources[id(eqn.invars[j])]
     return {i: sources[id(var)] for i, var in enumerate(jaxpr.outvars) if id(var) in sources}

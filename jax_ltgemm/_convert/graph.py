@@ -5,6 +5,7 @@ equations share is there once for each, since each may give it other weights.
 """
 
 import dataclasses
+import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -103,7 +104,12 @@ class Graph(NamedTuple):
                 yield from body.walk()
 
 
-def build_graph(program: Any, parent: Node | None = None) -> Graph:
+def build_graph(program: Any) -> Graph:
+    # Layers under `jit` or `checkpoint` share their body, whose equations are then read only once.
+    return _build(program, None, functools.cache(_read_equations))
+
+
+def _build(program: Any, parent: Node | None, read_equations: Callable[[Any], Any]) -> Graph:
     jaxpr, _ = constructs.opened(program)
     values = {var: Value(var) for var in (*jaxpr.constvars, *jaxpr.invars)}
 
@@ -111,13 +117,14 @@ def build_graph(program: Any, parent: Node | None = None) -> Graph:
         return Value(var) if isinstance(var, Literal) else values[var]
 
     nodes = []
-    for index, eqn in enumerate(jaxpr.eqns):
-        node = Node(eqn, name_of(eqn), index, parent, _is_ours(eqn), list(map(read, eqn.invars)))
+    for index, (eqn, name, is_ours, bodies) in enumerate(read_equations(jaxpr)):
+        node = Node(eqn, name, index, parent, is_ours, list(map(read, eqn.invars)))
         node.results = [Value(var, node) for var in eqn.outvars]
         for operand in node.operands:
             operand.users.append(node)
-        if not node.is_ours:
-            _add_bodies(node)
+        if bodies:
+            node.bodies = [_build(body, node, read_equations) for body in bodies]
+            _link_bodies(node)
         values.update(zip(eqn.outvars, node.results, strict=True))
         nodes.append(node)
     results = list(map(read, jaxpr.outvars))
@@ -136,10 +143,13 @@ def search_upstream(starts: Iterable[Value], passes: Callable[[Value], bool]) ->
     return found
 
 
-def _add_bodies(node: Node) -> None:
-    node.bodies = [build_graph(body, node) for body in constructs.bodies_of(node.eqn)]
-    if not node.bodies:
-        return
+def _read_equations(jaxpr: Any) -> list[tuple[Equation, str, bool, Sequence[Any]]]:
+    """Each equation, its name, whether it is ours, and its bodies."""
+    pairs = ((eqn, _is_ours(eqn)) for eqn in jaxpr.eqns)
+    return [(x, name_of(x), ours, () if ours else constructs.bodies_of(x)) for x, ours in pairs]
+
+
+def _link_bodies(node: Node) -> None:
     given = constructs.inputs_of_bodies(node.eqn, node.operands)
     for body, operands in zip(node.bodies, given, strict=True):
         _link(body.inputs, operands)

@@ -79,10 +79,8 @@ def _through_construct(
     if node.name == "cond":
         results = [xs[0] if all(xs) else None for xs in zip(*found, strict=True)]
     if node.name in ("scan", "while", "cond", "shard_map"):
-        results = list(map(_opaque, results))
-        results[: len(constructs.carried_inputs(eqn))] = [None] * len(
-            constructs.carried_inputs(eqn)
-        )
+        count = len(constructs.carried_inputs(eqn))
+        results = [*[None] * count, *map(_opaque, results[count:])]
     return [operands[untouched[i]] if i in untouched else x for i, x in enumerate(results)]
 
 

@@ -1,6 +1,7 @@
 """Finds the products that few bits would harm: output heads, routers and low-rank adapters."""
 
 import collections
+import functools
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -144,4 +145,9 @@ def _is_product(node: Node | None) -> bool:
 
 
 def _is_real(value: Value) -> bool:
-    return hasattr(value.aval, "dtype") and jnp.issubdtype(value.aval.dtype, jnp.inexact)
+    return hasattr(value.aval, "dtype") and _is_inexact(value.aval.dtype)
+
+
+@functools.cache
+def _is_inexact(dtype: Any) -> bool:
+    return jnp.issubdtype(dtype, jnp.inexact)
