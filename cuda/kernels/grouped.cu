@@ -15,6 +15,11 @@
 //     whenever both warpgroups are between tiles.
 //   - One stores the results (grouped_stores.cuh).
 //
+// The blocks read the groups' bounds on the device, and a group's tiles start at its first row, so
+// nothing is padded and the host never waits. An H100 runs this kernel at its power limit, so
+// moving a byte less gains more than saving a cycle. That is why pairs of blocks share their loads,
+// and why blocks are kept in step, so that they find each other's operands in L2.
+//
 // These macros select a variant. The flags are 0 or 1.
 //
 //   A_TYPE, B_TYPE, OUT_TYPE   bf16, f16, e4m3, e5m2 or s8 for the operands; bf16, f16 or f32.

@@ -2,6 +2,36 @@
 
 The planner asks it before it emits a call. The extension gets a copy, with which it guards each
 algorithm and refuses an exported call that was planned for another GPU or library.
+
+These are the guards. Algorithms are named by cuBLASLt's IDs. To *split K* is to sum parts of it in
+parallel, and then add the parts.
+
+    uneven_split         Algorithm 66 splits K only by a divisor. If the result is small, a long,
+                         odd K is padded so that it has divisors.
+    split_amax           K is not split when amax is fused.
+    amax_of_bias         XLA applies the epilogue.
+    relu_nan             Algorithms 20, 21, 23 and 24 split K at least in two, because the kernel
+                         that adds the parts keeps NaN. Where they cannot, XLA applies the ReLU.
+    misaligned_rounding  XLA applies the bias and GELU to a float32 product.
+
+The next are for GPUs, versions and settings that we have never run on. All but the last are tested
+by lowering for mocked devices.
+
+    int8                      int8 is multiplied exactly in bfloat16.
+    relu_nan_in_main_kernels  cuBLASLt fuses the bias, and XLA applies the ReLU.
+    device_scalars            XLA applies a traced alpha or beta.
+    shared_batch              Each product of such a batch is launched separately.
+    long_vectors              XLA runs matrix-vector products.
+    mps_clusters              Algorithm 66's clusters of four or more blocks are dropped under MPS.
+
+Two guards need no row. The parts of a split K are added only in the compute type, as they would
+round and overflow in the result's. And an `sm_count` below 8 counts as 8, as the heuristic can
+divide by zero when it plans for one multiprocessor.
+
+`tensor_memory` has no guard, because dropping algorithm 66 would leave no fast kernel.
+
+If the guards leave no algorithm, we ask again without splitting K. Lowering then tries fusing less,
+ignoring `sm_count`, and XLA. A call that was lowered with symbolic sizes or no GPU raises instead.
 """
 
 import dataclasses

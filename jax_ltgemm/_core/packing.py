@@ -4,6 +4,9 @@ This is a stored format: checkpoints hold these words, so it must not change. A 
 consecutive codes along one axis. Codes 0, 2, 4, ... fill its low half from the lowest bit up, and
 codes 1, 3, 5, ... its high half. One mask then gives a kernel two neighbours as a pair of 16-bit
 values. Each code keeps the bits of its own type.
+
+Such words can be sharded, sliced and stored on any platform, and both weight-only kernels read them
+as they are.
 """
 
 import dataclasses

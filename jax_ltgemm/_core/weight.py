@@ -1,4 +1,7 @@
-"""`CodedWeight`: a product's second factor as one value, whichever frozen format it came from."""
+"""`CodedWeight`: a product's second factor as one value, whichever frozen format it came from.
+
+It stays in its few bits until lowering, also in derivatives, so no widened weight is ever saved.
+"""
 
 from typing import NamedTuple
 

@@ -4,6 +4,9 @@ The hidden array is never written in 16 bits. The second half gets `up` and `gat
 `a_up` and `a_gate`, and the quantiser gates them as it makes the FP8 copies. The hidden array that
 we return only carries the derivative, and XLA removes it as dead code. In the backward pass, the
 quantiser likewise applies the activation's derivative.
+
+Both projections share one tangent, so one pass quantises both cotangents, and the second of the two
+products for the gradient of `a` takes the first as its `c`.
 """
 
 import functools

@@ -2,6 +2,10 @@
 
 A bare product, which has no epilogue, is bilinear, and transposing it only moves labels. For
 everything around it, JAX differentiates the definition in `reference`.
+
+`mlp` gives GELU's argument to its second product as an operand, so that the transpose of that
+product becomes cuBLASLt's DGELU epilogue. The epilogues for a bias's gradient are not used, because
+they measured slower than a sum in XLA.
 """
 
 import dataclasses

@@ -1,5 +1,8 @@
 """The primitive that makes one or two 8-bit copies of `x[..., m, n]`, each with its scale.
 
+FP8 products need K last in both operands, and the backward pass contracts the other axis. So both
+orientations are written from one read.
+
 With an `activation` it takes further inputs, and makes those copies of each output of `apply_gate`.
 """
 

@@ -2,6 +2,9 @@
 
 It sums over each group's rows, and the tensor cores need the summed axis of FP8 operands last. So
 the quantiser cuts both operands into slabs of up to 128 rows of one group, and transposes each.
+
+Unlike any other product under a recipe, it is quantised while it is lowered. Whether FP8 pays
+depends on the GPU and on the sizes of a shard, and neither is known while tracing.
 """
 
 import dataclasses

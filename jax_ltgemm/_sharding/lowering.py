@@ -1,4 +1,8 @@
-"""Lowers an `Operation`, on one device or on each device of any kind of mesh."""
+"""Lowers an `Operation`, on one device or on each device of any kind of mesh.
+
+Partitioning waits until now, because a `shard_map` made while tracing could not take an axis that
+`vmap` maps later.
+"""
 
 import functools
 from collections.abc import Callable, Sequence

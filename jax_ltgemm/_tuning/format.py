@@ -1,4 +1,18 @@
-"""The text of a tuning file. `docs/tuning.md` describes the format."""
+"""The text of a tuning file, which is JSON with any indentation:
+
+    {"format": "jax_ltgemm tuning", "version": 1, "entries": [...]}
+
+An entry's `algorithm` is used when all its other fields match:
+
+    gpu, multiprocessors, cublas   The GPU's name and size, and the cuBLAS version.
+    problem                        The call after padding: its sizes, transposes, compute type,
+                                   epilogue, scale modes and limits, and each buffer's layout.
+    algorithm                      cuBLASLt's nine configuration attributes.
+
+A loaded algorithm is looked up among the candidates, and not rebuilt from its attributes. It has
+therefore passed the same checks and guards, and fits the workspace. So a release must keep offering
+every algorithm that an earlier one could save, unless it is found to be wrong.
+"""
 
 import json
 import re

@@ -1,4 +1,13 @@
-"""The planner: turns a problem into one call to cuBLASLt, using only shapes and types."""
+"""The planner: turns a problem into one call to cuBLASLt, using only shapes and types.
+
+It asks cuBLASLt whether the call has an algorithm, so it can fuse less on a GPU or library that
+lacks a kernel. The answer also sizes the workspace, which is a further result that XLA allocates.
+Without a GPU, it assumes an H100 with cuBLAS 13.1 and reserves the whole workspace limit.
+
+cuBLASLt can stride over one batch axis, so it gets the longest. The handler loops over the others,
+so broadcasting never copies an operand. It loops over all of them for int8 and for row and block
+scales, because cuBLASLt refuses such batches.
+"""
 
 import dataclasses
 import math
