@@ -1,202 +1,242 @@
-"""Trains a byte-level transformer in stock Flax, with and without jax_ltgemm.
+"""Trains and decodes a byte-level transformer, in plain JAX and under `jax_ltgemm.convert`.
 
-    python examples/transformer.py          # both loss curves, from the same seed
-    python examples/transformer.py --recipe fp8_row --dtype bfloat16 --seeds 3 --plot loss.png
-    python examples/transformer.py --time --dtype bfloat16 --width 768 --heads 12 --length 1024
+    python examples/transformer.py
+    python examples/transformer.py --recipe fp8_block --format int8
 
-The model knows nothing of the library, which one line of `main` switches on. The text is Python's
-own language reference. Needs Flax and Optax, and matplotlib for the plot.
+It prints both times, and fails if the converted model strays from the plain one. The model knows
+nothing of the library. The text is Python's own language reference. Needs Optax.
 """
 
 import argparse
+import functools
 import statistics
 import sys
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable
 from pydoc_data.topics import topics
-from typing import Any
+from typing import Any, NamedTuple
 
-import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from flax.training.train_state import TrainState
 
-from jax_ltgemm.linen import substitute
+import jax_ltgemm as lt
 
-VOCABULARY = 256
-RECIPES = ["fp8_tensor", "fp8_row", "fp8_block"]
-LAST_STEPS = 50
-
-Step = Callable[[TrainState, Any], tuple[TrainState, jax.Array]]
-
-
-class Block(nn.Module):
-    heads: int
-    dtype: Any
-
-    @nn.compact
-    def __call__(self, x: jax.Array, mask: jax.Array) -> jax.Array:
-        width = x.shape[-1]
-        y = nn.LayerNorm(dtype=self.dtype)(x)
-        x += nn.MultiHeadDotProductAttention(self.heads, dtype=self.dtype)(y, mask=mask)
-        y = nn.LayerNorm(dtype=self.dtype)(x)
-        y = nn.gelu(nn.Dense(4 * width, dtype=self.dtype)(y))
-        return x + nn.Dense(width, dtype=self.dtype)(y)
+Params = dict[str, Any]
+PLAIN, OURS = "plain JAX", "jax_ltgemm"
+VOCABULARY, HEAD, PROMPT = 256, 128, b"The "
+# How far the converted model may stray: in its final loss, and in its predictions, in nats.
+LOSS_TOLERANCE, DIVERGENCE_TOLERANCE = 0.05, 0.02
 
 
-class Transformer(nn.Module):
+class Sizes(NamedTuple):
     layers: int
     width: int
-    heads: int
-    dtype: Any
-
-    @nn.compact
-    def __call__(self, tokens: jax.Array) -> jax.Array:
-        length = tokens.shape[1]
-        x = nn.Embed(VOCABULARY, self.width, dtype=self.dtype)(tokens)
-        x += nn.Embed(length, self.width, dtype=self.dtype)(jnp.arange(length)[None])
-        mask = nn.make_causal_mask(tokens[:1], dtype=bool)
-        for _ in range(self.layers):
-            x = Block(self.heads, self.dtype)(x, mask)
-        x = nn.LayerNorm(dtype=self.dtype)(x)
-        return nn.Dense(VOCABULARY, dtype=self.dtype, name="head")(x)
+    hidden: int
+    batch: int
+    length: int
+    steps: int
+    dtype: str
 
 
-def train_step(state: TrainState, tokens: jax.Array) -> tuple[TrainState, jax.Array]:
-    def loss_of(params: Any) -> jax.Array:
-        logits = state.apply_fn({"params": params}, tokens[:, :-1]).astype(jnp.float32)
-        return optax.softmax_cross_entropy_with_integer_labels(logits, tokens[:, 1:]).mean()
-
-    loss, gradients = jax.value_and_grad(loss_of)(state.params)
-    return state.apply_gradients(grads=gradients), loss
+# FP8 pays only in large layers, so a GPU gets two that are as large as those of Llama 2 7B.
+ON_GPU = Sizes(2, 4096, 11008, batch=32, length=256, steps=200, dtype="bfloat16")
+ON_CPU = Sizes(2, 512, 512, batch=4, length=48, steps=50, dtype="float32")
 
 
-def make_batches(steps: int, batch: int, length: int, seed: int = 0) -> np.ndarray:
+# ---- The model, in plain JAX.
+
+
+def initialize(sizes: Sizes) -> Params:
+    width, hidden, rng = sizes.width, sizes.hidden, jax.random.key(0, impl="rbg")
+    keys = iter(jax.random.split(rng, 3 + 5 * sizes.layers))
+
+    def matrix(rows: int, columns: int, deviation: float) -> jax.Array:
+        return deviation * jax.random.normal(next(keys), (rows, columns))
+
+    shapes = {
+        "qkv": (width, 3 * width),
+        "out": (width, width),
+        "gate": (width, hidden),
+        "up": (width, hidden),
+        "down": (hidden, width),
+    }
+    return {
+        "tokens": matrix(VOCABULARY, width, 1),
+        "positions": matrix(sizes.length, width, 0.3),
+        "layers": [
+            {name: matrix(k, n, 0.5 / k**0.5) for name, (k, n) in shapes.items()}
+            for _ in range(sizes.layers)
+        ],
+        "head": matrix(width, VOCABULARY, 0.5 / width**0.5),
+    }
+
+
+def normalize(x: jax.Array) -> jax.Array:
+    return jax.nn.standardize(x.astype(jnp.float32)).astype(x.dtype)
+
+
+def forward(
+    params: Params, tokens: jax.Array, caches: Any = None, position: Any = 0
+) -> tuple[jax.Array, Any]:
+    """The logits of whole sequences or, given the caches of keys and values, of one position."""
+    batch, length = tokens.shape
+    x = params["tokens"][tokens] + params["positions"][position + jnp.arange(length)][None]
+    new_caches = []
+    for index, w in enumerate(params["layers"]):
+        q, k, v = jnp.split((normalize(x) @ w["qkv"]).reshape(batch, length, -1, HEAD), 3, axis=2)
+        if caches is None:
+            mixed = jax.nn.dot_product_attention(q, k, v, is_causal=True)
+        else:
+            keys, values = caches[index]
+            k, v = keys.at[:, position].set(k[:, 0]), values.at[:, position].set(v[:, 0])
+            new_caches.append((k, v))
+            filled = jnp.full(batch, position + 1)
+            mixed = jax.nn.dot_product_attention(q, k, v, key_value_seq_lengths=filled)
+        x += mixed.reshape(x.shape) @ w["out"]
+        y = normalize(x)
+        x += (jax.nn.silu(y @ w["gate"]) * (y @ w["up"])) @ w["down"]
+    return (normalize(x) @ params["head"]).astype(jnp.float32), new_caches
+
+
+def cast(params: Params, dtype: str) -> Params:
+    return jax.tree.map(lambda w: w.astype(dtype), params)
+
+
+def loss(params: Params, tokens: jax.Array, dtype: str) -> jax.Array:
+    logits, _ = forward(cast(params, dtype), tokens[:, :-1])
+    return optax.softmax_cross_entropy_with_integer_labels(logits, tokens[:, 1:]).mean()
+
+
+def generate(params: Params, prompt: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Samples until the sequences are full. Gives their tokens, and the logits after each."""
+    (batch, given), (length, width) = prompt.shape, params["positions"].shape
+
+    def step(carry: Any, position: jax.Array) -> Any:
+        sampled, caches = carry
+        token = jnp.where(position < given, prompt[:, position % given], sampled)
+        logits, caches = forward(params, token[:, None], caches, position)
+        key = jax.random.fold_in(jax.random.key(0), position)
+        return (jax.random.categorical(key, logits[:, 0] / 0.7), caches), (token, logits[:, 0])
+
+    empty = jnp.zeros((batch, length, width // HEAD, HEAD), params["positions"].dtype)
+    start = prompt[:, 0], [(empty, empty)] * len(params["layers"])
+    _, (tokens, logits) = jax.lax.scan(step, start, jnp.arange(length))
+    return tokens.T, logits.swapaxes(0, 1)
+
+
+# ---- The comparison. The library appears in three lines.
+
+
+def train(sizes: Sizes, recipe: str) -> Params:
+    """Trains both versions in turns, on the same batches. Gives the converted one's weights."""
+    plain = functools.partial(loss, dtype=sizes.dtype)
+    functions = {PLAIN: plain, OURS: lt.convert(plain, recipe)}
+
+    rate = optax.warmup_cosine_decay_schedule(0, 0.4 / sizes.width, sizes.steps // 10, sizes.steps)
+    optimizer = optax.adam(rate, b2=0.95)
+
+    @functools.partial(jax.jit, static_argnums=0, donate_argnums=1)
+    def step(name: str, state: Any, tokens: jax.Array) -> Any:
+        params, moments = state
+        value, gradients = jax.value_and_grad(functions[name])(params, tokens)
+        updates, moments = optimizer.update(gradients, moments)
+        return (optax.apply_updates(params, updates), moments), value
+
+    @jax.jit
+    def start() -> Any:
+        params = initialize(sizes)
+        return params, optimizer.init(params)
+
+    print(f"\nTraining on {sizes.batch * sizes.length} tokens a step, {sizes.dtype} and {recipe}")
+    print(f"{'step':>6} {PLAIN:>11} {OURS:>11}", flush=True)
+    states = {name: start() for name in functions}
+    losses, times = ({name: [] for name in functions} for _ in range(2))
+    for done, tokens in enumerate(make_batches(sizes), start=1):
+        for name in functions:
+            (states[name], value), seconds = timed(step, name, states[name], tokens)
+            losses[name].append(float(value))
+            times[name].append(seconds)
+        if done == 1 or done % (sizes.steps // 5) == 0:
+            print(f"{done:6} {losses[PLAIN][-1]:11.3f} {losses[OURS][-1]:11.3f}", flush=True)
+
+    report_times("A step", times)
+    want, got = (statistics.mean(losses[name][-10:]) for name in (PLAIN, OURS))
+    check("The last ten losses differ by a fraction of", abs(got / want - 1), LOSS_TOLERANCE)
+    return states[OURS][0]
+
+
+def decode(params: Params, format: str) -> None:
+    prompt = jnp.array([list(PROMPT)] * 4)
+    served = lt.quantize_weights(generate, params, prompt, format=format)
+    runs = {PLAIN: (jax.jit(generate), params), OURS: (jax.jit(lt.convert(generate)), served)}
+
+    mib = [sum(x.nbytes for x in jax.tree.leaves(tree)) / 2**20 for tree in (params, served)]
+    print(f"\nDecoding {len(prompt)} sequences, from {mib[0]:.0f} MiB of weights", end=" ")
+    print(f"and from {mib[1]:.0f} MiB in {format}", flush=True)
+    results, times = {}, {name: [] for name in runs}
+    for _ in range(3):
+        for name, (function, weights) in runs.items():
+            results[name], seconds = timed(function, weights, prompt)
+            times[name].append(seconds / len(params["positions"]))
+    for name, (tokens, _) in results.items():
+        print(f"{name:>11}: {bytes(tokens[0, :64].tolist()).decode(errors='replace')!r}")
+
+    report_times("A token", times)
+    # One different token changes all later ones, so plain JAX predicts from the same text.
+    tokens, got = results[OURS]
+    want, _ = jax.jit(forward)(params, tokens)
+    divergence = optax.losses.kl_divergence(jax.nn.log_softmax(got), jax.nn.softmax(want)).mean()
+    check("The predictions have a KL divergence of", float(divergence), DIVERGENCE_TOLERANCE)
+
+
+def make_batches(sizes: Sizes) -> np.ndarray:
     text = np.frombuffer("".join(topics.values()).encode(), np.uint8).astype(np.int32)
-    starts = np.random.default_rng(seed).integers(len(text) - length, size=(steps, batch, 1))
-    return text[starts + np.arange(length + 1)]
+    shape = sizes.steps, sizes.batch, 1
+    starts = np.random.default_rng(0).integers(len(text) - sizes.length, size=shape)
+    return text[starts + np.arange(sizes.length + 1)]
 
 
-def initializer(model: Transformer, length: int, steps: int) -> Callable[[int], TrainState]:
-    schedule = optax.warmup_cosine_decay_schedule(0, 1e-3, steps // 10, steps)
-    optimizer = optax.chain(optax.clip_by_global_norm(1), optax.adamw(schedule))
-
-    def create(seed: int) -> TrainState:
-        params = model.init(jax.random.key(seed), jnp.zeros((1, length), int))["params"]
-        return TrainState.create(apply_fn=model.apply, params=params, tx=optimizer)
-
-    return jax.jit(create)
+def timed(function: Callable[..., Any], *arguments: Any) -> tuple[Any, float]:
+    start = time.perf_counter()
+    return jax.block_until_ready(function(*arguments)), time.perf_counter() - start
 
 
-def train(step: Step, state: TrainState, batches: Iterable[Any]) -> np.ndarray:
-    losses = []
-    for tokens in batches:
-        state, loss = step(state, tokens)
-        losses.append(loss)
-    jax.block_until_ready(state)
-    return np.array(jax.device_get(losses))
+def report_times(what: str, seconds: dict[str, list[float]]) -> None:
+    """Leaves out the first call, which compiles."""
+    plain, ours = (1e3 * statistics.median(seconds[name][1:]) for name in (PLAIN, OURS))
+    print(f"{what} takes {plain:.2f} ms in {PLAIN} and {ours:.2f} ms with {OURS}:", end=" ")
+    print(f"{plain / ours:.2f} times the speed.")
 
 
-def with_progress(title: str, batches: np.ndarray) -> Iterator[np.ndarray]:
-    for done, tokens in enumerate(batches, start=1):
-        yield tokens
-        if done % 50 == 0 or done == len(batches):
-            print(f"\r{title}: step {done} of {len(batches)}", end="", file=sys.stderr, flush=True)
-    print(file=sys.stderr)
+def check(what: str, value: float, limit: float) -> None:
+    if not value <= limit:
+        sys.exit(f"{what} {value:.4f}, which is over the limit of {limit}.")
+    print(f"{what} {value:.4f}, which is within {limit}.")
 
 
-def compare_losses(stock: np.ndarray, ours: np.ndarray) -> None:
-    """Each has the losses of one seed in each row."""
-    print(f"{'step':>5} {'stock':>8} {'ours':>8}")
-    for index in np.unique(np.linspace(0, stock.shape[1] - 1, 11, dtype=int)):
-        print(f"{index:5} {stock[:, index].mean():8.4f} {ours[:, index].mean():8.4f}")
-    ends = {"stock": stock[:, -LAST_STEPS:].mean(1), "ours": ours[:, -LAST_STEPS:].mean(1)}
-    for name, each in ends.items():
-        print(f"{name}, last {LAST_STEPS} steps: {each.mean():.4f}, by seed {each.round(4)}")
-    print(f"ours against stock: {ends['ours'].mean() / ends['stock'].mean() - 1:+.2%}")
-    print(f"largest difference in {stock.shape[1]} steps: {np.abs(stock - ours).max():.2g}")
+def run(sizes: Sizes, recipe: str, format: str) -> None:
+    decode(cast(train(sizes, recipe), sizes.dtype), format)
 
 
-def plot_losses(losses: dict[str, np.ndarray], path: str) -> None:
-    from matplotlib.figure import Figure
-
-    figure = Figure(layout="constrained")
-    axes = figure.subplots()
-    for name, each in losses.items():
-        axes.plot(each.mean(0), label=name, linewidth=0.8)
-    axes.set(xlabel="step", ylabel="loss, mean over the seeds")
-    axes.legend()
-    figure.savefig(path)
-    print(f"The plot is in {path}.")
-
-
-def compare_times(steps: dict[str, Step], state: TrainState, batches: np.ndarray) -> None:
-    """Takes turns, in alternating order, so that a drifting clock rate affects both alike."""
-    turn = [jax.device_put(tokens) for tokens in batches[:10]]
-    for step in steps.values():
-        train(step, state, turn)
-    times: dict[str, list[float]] = {name: [] for name in steps}
-    for index in range(len(batches) // len(turn)):
-        for name in sorted(steps, reverse=index % 2 == 1):
-            start = time.perf_counter()
-            train(steps[name], state, turn)
-            times[name].append(1e3 * (time.perf_counter() - start) / len(turn))
-    for name, each in times.items():
-        print(f"{name}: {statistics.median(each):.3f} ms a step ({min(each):.3f}-{max(each):.3f})")
-    ratio = statistics.median(np.divide(times["stock"], times["ours"]))
-    print(f"stock time over ours: {ratio:.3f}")
-
-
-def not_the_head(path: tuple[str, ...], _: nn.Module) -> bool:
-    return path != ("head",)
-
-
-def main(argv: list[str] | None = None) -> None:
+def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("--time", action="store_true", help="compare step times, not losses")
-    parser.add_argument("--dtype", choices=["float32", "bfloat16"], default="float32")
-    parser.add_argument("--recipe", choices=RECIPES, help="train all layers but the head in FP8")
-    parser.add_argument("--plot", default="loss.png", help="default: loss.png")
-    sizes = {
-        "seeds": 1,
-        "steps": 200,
-        "layers": 2,
-        "width": 128,
-        "heads": 4,
-        "batch": 8,
-        "length": 128,
-    }
-    for name, default in sizes.items():
-        parser.add_argument(f"--{name}", type=int, default=default, help=f"default: {default}")
-    args = parser.parse_args(argv)
+    recipes = ["fp8_row", "fp8_tensor", "fp8_block"]
+    parser.add_argument("--recipe", choices=recipes, default="fp8_row", help="for training")
+    parser.add_argument("--format", choices=["int4", "int8", *recipes], default="int4")
+    args = parser.parse_args()
 
-    model = Transformer(args.layers, args.width, args.heads, jnp.dtype(args.dtype))
-    batches = [make_batches(args.steps, args.batch, args.length, s) for s in range(args.seeds)]
-    initial_state = initializer(model, args.length, args.steps)
-
-    # The one added line. It can be written as a decorator.
-    our_step = substitute(args.recipe, not_the_head if args.recipe else None)(train_step)
-
-    print(f"{jax.devices()[0].device_kind}, {args.dtype}, {args.batch * args.length} tokens a step")
-    steps: dict[str, Step] = {}
-    for name, step in (("stock", train_step), ("ours", our_step)):
-        lowered = jax.jit(step).lower(initial_state(0), batches[0][0])
-        print(f"{name}: {lowered.as_text().count('@ltgemm_matmul')} calls into jax_ltgemm")
-        steps[name] = lowered.compile()
-    if args.time:
-        return compare_times(steps, initial_state(0), batches[0])
-
-    def curve(name: str, seed: int) -> np.ndarray:
-        shown = with_progress(f"{name}, seed {seed}", batches[seed])
-        return train(steps[name], initial_state(seed), shown)
-
-    losses = {name: np.array([curve(name, seed) for seed in range(args.seeds)]) for name in steps}
-    compare_losses(**losses)
-    plot_losses(losses, args.plot)
+    device = jax.devices()[0]
+    on_gpu = "cuda" in device.client.platform_version
+    sizes = ON_GPU if on_gpu else ON_CPU
+    print(f"{sizes.layers} layers of width {sizes.width}, on {device.device_kind}.")
+    if not on_gpu:
+        print("Without an NVIDIA GPU, the converted products run as plain JAX. They round as on a")
+        print("GPU, which is extra work here, so this run shows the accuracy and no gain in speed.")
+    run(sizes, args.recipe, args.format)
 
 
 if __name__ == "__main__":

@@ -7,10 +7,9 @@ import numpy as np
 import pytest
 
 from examples import experts, transformer
-from jax_ltgemm.linen import substitute
-from tests.support.lowered import lower
 
-SMALL = ["--steps=30", "--layers=1", "--width=32", "--heads=2", "--batch=4", "--length=16"]
+# A recipe spares narrower layers.
+SMALL = transformer.Sizes(1, 512, 512, batch=2, length=16, steps=10, dtype="float32")
 
 
 @pytest.fixture(autouse=True)
@@ -19,41 +18,25 @@ def on_the_cpu():
         yield
 
 
-@pytest.mark.parametrize(
-    ("recipe", "differences"), [([], (0, 1e-3)), (["--recipe=fp8_row"], (1e-3, 0.05))], ids=str
-)
-def test_both_models_learn_alike(capsys, tmp_path, recipe, differences):
-    transformer.main([*SMALL, *recipe, f"--plot={tmp_path / 'loss.png'}"])
+def test_the_transformer_learns_and_decodes_as_in_plain_jax(capsys):
+    transformer.run(SMALL, "fp8_row", "int4")
     printed = capsys.readouterr().out
     curves = np.array(re.findall(r"^ *\d+ +([\d.]+) +([\d.]+)$", printed, re.MULTILINE), float)
-    assert curves.shape == (11, 2) and (curves[-1] < curves[0] - 0.5).all()
-    assert differences[0] <= float(re.findall(r"steps: (\S+)\n", printed)[-1]) < differences[1]
-    assert (tmp_path / "loss.png").read_bytes().startswith(b"\x89PNG")
+    assert (curves[-1] < curves[0] - 0.5).all() and (curves[:, 0] != curves[:, 1]).any()
+    wide, stored = map(int, re.findall(r"(\d+) MiB", printed))
+    assert stored < wide / 3
+    assert printed.count("times the speed") == printed.count("which is within") == 2
 
 
-def test_the_added_line_moves_every_layer_and_its_gradients():
-    tokens = transformer.make_batches(1, 4, 16)[0]
-    model = transformer.Transformer(layers=1, width=32, heads=2, dtype="bfloat16")
-    state = jax.eval_shape(transformer.initializer(model, 16, 30), 0)
-    assert not lower(transformer.train_step, state, tokens).calls
-    text = lower(substitute()(transformer.train_step), state, tokens).text
-    # Seven layers and attention's two products, each with two more for its gradients.
-    assert (text.count("@ltgemm_matmul"), text.count("stablehlo.dot_general")) == (21, 6)
+@pytest.mark.parametrize("value", [0.2, np.nan])
+def test_a_failed_check_ends_the_transformer_with_an_error(value):
+    with pytest.raises(SystemExit, match="over the limit"):
+        transformer.check("The difference is", value, 0.1)
 
 
-def test_the_ratio_is_stock_time_over_ours(capsys, monkeypatch):
-    clock = [0]
-
-    def taking(seconds):
-        def step(state, tokens):
-            clock[0] += seconds
-            return state, 0.0
-
-        return step
-
-    monkeypatch.setattr(transformer.time, "perf_counter", lambda: clock[0])
-    transformer.compare_times({"stock": taking(3), "ours": taking(2)}, None, np.zeros((30, 1)))
-    assert "stock time over ours: 1.500" in capsys.readouterr().out
+def test_the_speed_is_plain_time_over_ours_without_the_first_call(capsys):
+    transformer.report_times("A step", {transformer.PLAIN: [9, 3], transformer.OURS: [50, 2]})
+    assert "1.50 times the speed" in capsys.readouterr().out
 
 
 def test_the_mixture_of_experts_learns_with_and_without_fp8(capsys, tmp_path):
