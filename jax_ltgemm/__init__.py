@@ -1,5 +1,7 @@
 """Matrix products for JAX in cuBLASLt, with scales, bias and activation fused."""
 
+import pkgutil
+
 from jax_ltgemm._api.dot_general import dot_general
 from jax_ltgemm._api.einsum import einsum
 from jax_ltgemm._api.gemm import gemm
@@ -47,5 +49,9 @@ __all__ = [
     "ragged_dot",
     "save_tuning",
 ]
+
+# A checkout in the working directory hides the installed package, and has no compiled extension.
+# This lets it find the installed one.
+__path__ = pkgutil.extend_path(__path__, __name__)
 
 devices.register_early()
