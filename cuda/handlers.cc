@@ -38,8 +38,8 @@ void* Handler() {
 
 }  // namespace
 
-// A name's suffix changes whenever the call's buffers or attributes do, so that an executable that
-// was compiled for the old ones fails to load.
+// Stored exports call these targets by name. So a target only ever gains buffers and attributes
+// that are optional, and one handler runs the calls of every release.
 std::map<std::string, void*> Handlers() {
   return {
       {"ltgemm_kernel_grouped_v1", Handler<RunGrouped>()},
