@@ -264,6 +264,11 @@ class Weights {
   __device__ void Read(const Arguments& arguments, int group, int k, int column) {
     codes_.Read(Matrix(arguments, group), k, column);
 #pragma unroll
+    for (int step = 0; SCALE_K == 1 && step < kSteps; ++step) {
+      along_k_[step] =
+          LoadScale(arguments, group, k + KOfLane() + KOfStep(step) + Lane() / 4, column);
+    }
+#pragma unroll
     for (int i = 0; i < kScales; ++i) {
       const int first = k + (kScalesSums ? i * SCALE_K : KOfLane() + KOfStep(i));
       scales_[i] = LoadFour<SCALE_TYPE>(arguments, arguments.scale, group, first, column);
@@ -271,11 +276,9 @@ class Weights {
     }
   }
 
-  // `scale_at(k)` is used if each element of K has a scale of its own. `x_scales` are for this
-  // chunk of the sums' rows.
-  template <typename ScaleAt>
+  // `x_scales` are for this chunk of the sums' rows.
   __device__ void Multiply(const RowOfX (&x)[kRowSets], const float (&x_scales)[kRowSets][2],
-                           ScaleAt scale_at, Sums& sums) const {
+                           Sums& sums) const {
 #pragma unroll
     for (int i = 0; i < kScales; ++i) {
       Sums unscaled_sums = {};
@@ -287,8 +290,8 @@ class Weights {
         const unsigned couple = codes_.Couple(step, column, index);
         if constexpr (SCALE_K == 0 || kScalesSums) return decoder(column).Unscaled(couple);
         if constexpr (SCALE_K > 1) return decoder(column).Scaled(couple);
-        const int k = KOfLane() + KOfStep(step) + 2 * index;
-        return decoder(column).Scaled(couple, scale_at(k), scale_at(k + 1));
+        return decoder(column).Scaled(couple, ScaleAt(step, 2 * index),
+                                      ScaleAt(step, 2 * index + 1));
       };
 #pragma unroll
       for (int half = 2 * i * kStepsPerScale; half < 2 * (i + 1) * kStepsPerScale; ++half) {
@@ -318,8 +321,15 @@ class Weights {
  private:
   static constexpr int kScales = kSteps / kStepsPerScale;
 
+  // If each element of K has a scale, the block's columns all share it. The eight threads that have
+  // the same elements in a step then hold one of those scales each.
+  __device__ float ScaleAt(int step, int element) const {
+    return __shfl_sync(~0u, along_k_[step], element * 4 + Lane() % 4);
+  }
+
   Codes codes_;
   Words<4> scales_[kScales], zeros_[kScales];
+  float along_k_[kSteps];
 };
 
 // Sums this warp's chunks of K.
@@ -333,7 +343,10 @@ __device__ void MultiplyChunks(const Arguments& arguments, Tile tile, int first_
   }
 
   // Unrolling lets the loads of several chunks be in flight, as far as the registers allow.
-  constexpr int kStride = WARPS * kChunk, kUnroll = kHasWideLoads ? 32 / ROWS : 1;
+  constexpr bool kHasManyScales = SCALE_K == 1 || (kStepsPerScale < kSteps && ROWS == 16 &&
+                                                   (ZERO_TYPE != absent || Bits(SCALE_TYPE) > 8));
+  constexpr int kStride = WARPS * kChunk,
+                kUnroll = kHasWideLoads && !kHasManyScales ? 32 / ROWS : 1;
 #pragma unroll kUnroll
   for (int lap = 0; lap < kK; lap += kStride) {
     const int k = lap + threadIdx.x / 32 * kChunk;
@@ -355,10 +368,7 @@ __device__ void MultiplyChunks(const Arguments& arguments, Tile tile, int first_
         x_scales[set][row] = X_SCALES == by_block ? __shfl_sync(~0u, row_scales[set], reader) : 1;
       }
     }
-    const auto scale_at = [&](int i) {
-      return LoadScale(arguments, tile.group, k + i, first_column);
-    };
-    weights.Multiply(x, x_scales, scale_at, sums);
+    weights.Multiply(x, x_scales, sums);
   }
 }
 
@@ -389,12 +399,16 @@ __device__ void ComputeTile(const Arguments& arguments, Tile tile, int first_col
   __syncthreads();
 }
 
-extern "C" __global__ __launch_bounds__(
-    32 * WARPS, kWarpsPerMultiprocessor /
-                    WARPS) void ltgemm_few_rows(const __grid_constant__ Arguments arguments) {
-  const int first_column = blockIdx.x * kNarrowColumns;
+// A block has fewer than four warps only if K is tiny. It may then take more registers.
+constexpr int kBlocksPerMultiprocessor = kWarpsPerMultiprocessor / (WARPS < 4 ? 4 : WARPS);
+
+extern "C" __global__ __launch_bounds__(32 * WARPS, kBlocksPerMultiprocessor) void ltgemm_few_rows(
+    const __grid_constant__ Arguments arguments) {
+  int first_column = blockIdx.x * kNarrowColumns;
   Tile tile;
   for (int index = blockIdx.y; FindTile(arguments, index, tile); index += gridDim.y) {
+    // Otherwise the compiler would find every address before this loop, and spill some of them.
+    asm volatile("" : "+r"(first_column));
     if (tile.IsZero(arguments)) {
       StoreZeros(arguments, tile, first_column, kNarrowColumns);
     } else {

@@ -80,12 +80,12 @@ using Totals = int[kSums];
 using Totals = float[kSums];
 #endif
 
-// Starts one stage's multiplies, which either add to the totals or replace them.
-__device__ void StartStage(const Stage& stage, int warpgroup, bool add, Totals& totals) {
-  stage.WaitUntilFilled();
+// Starts one stage's first `count` multiplies, which either add to the totals or replace them.
+__device__ void StartStage(const Stage& stage, int warpgroup, int count, bool add, Totals& totals) {
   BeginMultiplies();
 #pragma unroll
   for (int i = 0; i < kMultipliesPerStage; ++i) {
+    if (i > 0 && i >= count) break;
     HOPPER_MULTIPLY_256(WGMMA_TYPES, WGMMA_OPTIONS, TOTAL_CONSTRAINT, totals,
                         Operand(stage.A(warpgroup), kAHasKFirst, i),
                         Operand(stage.B(0), B_HAS_K_FIRST, i), add || i > 0);
@@ -93,17 +93,37 @@ __device__ void StartStage(const Stage& stage, int warpgroup, bool add, Totals& 
   EndMultiplies();
 }
 
-// Sums over `stages` stages in the tensor cores, while keeping one stage's multiplies in flight.
-// It calls `meanwhile` while the last of them run. There must be at least one stage.
+// Waits for a stage that `k_left` elements of the tile's K have yet to pass through, and returns
+// how many multiplies it needs. Where K runs down the boxes, the last stage also has rows of the
+// next group, which may hold NaN. Those that a multiply would reach are overwritten with zeros.
+__device__ int AwaitStage(const Stage& stage, int k_left) {
+  constexpr int kRowsPerMultiply = kStageK / kMultipliesPerStage;
+  stage.WaitUntilFilled();
+  if (!kAHasKFirst || k_left >= kStageK) return kMultipliesPerStage;
+  const int count = CeilDiv(k_left, kRowsPerMultiply);
+  // Eight threads cover a row, and each warpgroup takes three of the six boxes.
+  const int row = (count - 1) * kRowsPerMultiply + threadIdx.x / 8 % kRowsPerMultiply;
+  const Address first = stage.A(threadIdx.x / 128 * 3) + row * kBoxRowBytes + threadIdx.x % 8 * 16;
+#pragma unroll
+  for (int box = 0; box < 3; ++box) {
+    if (row >= k_left) *Pointer<uint4>(first + box * kLoadBytes) = {};
+  }
+  PublishWrites();
+  SyncFirstThreads<32 * kMultiplyingWarps>();
+  return count;
+}
+
+// Sums `k` elements in the tensor cores, while keeping one stage's multiplies in flight. It calls
+// `meanwhile` while the last of them run. There must be at least one stage.
 template <typename Function>
-__device__ void Multiply(int stages, int warp, Stage& stage, Writer& writer, Sums& sums,
+__device__ void Multiply(int k, int warp, Stage& stage, Writer& writer, Sums& sums,
                          Function meanwhile) {
   Totals totals;
-  StartStage(stage, warp / 4, false, totals);
-  while (--stages) {
+  StartStage(stage, warp / 4, AwaitStage(stage, k), false, totals);
+  while ((k -= kStageK) > 0) {
     const Stage previous = stage;
     stage.Advance();
-    StartStage(stage, warp / 4, true, totals);
+    StartStage(stage, warp / 4, AwaitStage(stage, k), true, totals);
     WaitForMultiplies<1>();
     previous.Release();
     writer.Continue();
@@ -160,9 +180,9 @@ __device__ void MultiplyAndPromote(int stages, int warp, Stage& stage, Writer& w
 //
 // In the second case its block gets ahead of the others, and they may no longer find each other's
 // operands in L2. With a long K that costs up to 14%, which is more than it saves unless PROMOTE
-// makes the multiplies dearer.
+// makes the multiplies dearer. And where K runs down the boxes, `AwaitStage` needs both warpgroups.
 __device__ bool ShouldSkip(const Tile& tile, int warpgroup) {
-  const bool has_no_rows = tile.row + warpgroup * kLoadRows >= tile.row_end;
+  const bool has_no_rows = !kAHasKFirst && tile.row + warpgroup * kLoadRows >= tile.row_end;
   return tile.Stages() == 0 || (has_no_rows && (PROMOTE || tile.Stages() <= kFewStages));
 }
 
@@ -186,11 +206,12 @@ __device__ void MultiplyTiles(const Arguments& arguments, int warp) {
       SkipStages(stages, stage, writer);
       const Sums zeros = {};
       if constexpr (PREACTIVATION) writer.Write(zeros);
-      writer.Begin(zeros);
+      writer.Begin([](int) { return 0.0f; }, 0);
       tile = tiles.Pop();
       continue;
     }
     Epilogue epilogue(arguments, tile, tile.row + warp * kStoreRows);
+    const int columns = arguments.n - tile.column;
     Sums sums;
     if constexpr (PROMOTE) {
       MultiplyAndPromote(stages, warp, stage, writer, sums);
@@ -200,7 +221,7 @@ __device__ void MultiplyTiles(const Arguments& arguments, int warp) {
     } else {
       // The compiler would move `Prepare` to after the multiplies, where the tensor cores wait for
       // it. It cannot move it past the barrier in `Pop`, so that comes last.
-      Multiply(stages, warp, stage, writer, sums, [&] {
+      Multiply(tile.k_end - tile.k_begin, warp, stage, writer, sums, [&] {
         writer.Finish();
         epilogue.Prepare();
         tile = tiles.Pop();
@@ -208,8 +229,7 @@ __device__ void MultiplyTiles(const Arguments& arguments, int warp) {
     }
     epilogue.ScaleAndAddBias(sums);
     if constexpr (PREACTIVATION) writer.Write(sums);
-    epilogue.Activate(sums);
-    writer.Begin(sums);
+    writer.Begin([&](int i) { return epilogue.Activated(sums, i); }, columns);
   }
   writer.Finish();
 }

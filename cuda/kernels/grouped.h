@@ -38,17 +38,8 @@ constexpr int kQueueBarrierOffset = kSliceBarrierOffset + kStagedSlices * kBarri
 constexpr int kScaleOffset = kQueueBarrierOffset + kQueuedTiles * kBarrierBytes;
 constexpr int kSharedBytes = kScaleOffset + kStages * kScalesPerStage * 4;
 
-// The tensor map of a stack or a result has the three axes (column, row, matrix).
-//
-// An operand whose rows belong to groups needs boxes that stop at a group's last row. Its axes are
-// (column, y, z), where y < 64 and (y, z) is row y + z. TMA fills what is out of bounds with zeros,
-// so a box can have any n < 64 rows in two ways:
-//
-//   - Starting at y = n - 64, it has zeros and then the n rows from z on. A ragged K needs this, as
-//     it works at any row, and another group's rows must never be summed.
-//   - Starting at y = 64 - n, it has the n rows up to z + 63, and then zeros. Ragged rows need this
-//     order. As z cannot be negative, a group that ends before row 64 loads later rows too, but
-//     their results are never stored.
+// Every tensor map has the three axes (column, row, matrix), and knows nothing of the groups. So
+// the box in which a group ends also has rows of the next one.
 using ltgemm::TensorMap;
 
 struct Result {

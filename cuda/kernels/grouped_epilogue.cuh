@@ -64,7 +64,7 @@ class Epilogue {
   // that `Writer` keeps, so those must have been written.
   __device__ void Prepare() {
 #pragma unroll
-    for (int column = 0; SCALES && column < kSums / 2; ++column) {
+    for (int column = 0; kPrepares && column < kSums / 2; ++column) {
       own_scales_[column] = column_scales_.Of(column);
     }
   }
@@ -75,8 +75,9 @@ class Epilogue {
     for (int column = 0; column < kSums / 2; ++column) {
       float &upper = sums[FirstSumOf(column)], &lower = sums[FirstSumOf(column) + 2];
       if constexpr (SCALES) {
-        upper = upper * row_factors_[0] * own_scales_[column];
-        lower = lower * row_factors_[1] * own_scales_[column];
+        const float scale = kPrepares ? own_scales_[column] : column_scales_.Of(column);
+        upper = upper * row_factors_[0] * scale;
+        lower = lower * row_factors_[1] * scale;
       }
       if constexpr (BIAS) {
         const float bias = bias_.Of(column);
@@ -85,21 +86,22 @@ class Epilogue {
     }
   }
 
-  __device__ void Activate(Sums& sums) const {
-#pragma unroll
-    for (int i = 0; i < kTileColumns / 2; ++i) {
-      if constexpr (GATED) {
-        // Under `grad` both projections are stored, and the result must be the same here.
-        float &gate = sums[i], &up = sums[i + kSums / 2];
-        Round(gate, up);
-        sums[i] = activations::ACTIVATION(gate).value * up * row_factors_[i / 2 % 2];
-      } else {
-        sums[i] = activations::ACTIVATION(sums[i]).value;
-      }
+  // One of this thread's results, from the activation's arguments.
+  __device__ float Activated(const Sums& sums, int i) const {
+    if constexpr (GATED) {
+      // Under `grad` both projections are stored, and the result must be the same here.
+      float gate = sums[i], up = sums[i + kSums / 2];
+      Round(gate, up);
+      return activations::ACTIVATION(gate).value * up * row_factors_[i / 2 % 2];
+    } else {
+      return activations::ACTIVATION(sums[i]).value;
     }
   }
 
  private:
+  // With a second result to write, the registers have no room for the scales.
+  static constexpr bool kPrepares = SCALES && !PREACTIVATION;
+
   ColumnValues column_scales_, bias_;
   float row_factors_[2], own_scales_[kSums / 2];
 };

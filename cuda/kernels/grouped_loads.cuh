@@ -27,26 +27,25 @@ struct Stage : Ring<kStages, kStageBarrierOffset> {
   }
 };
 
-// With a ragged K: a box of the rows from `k` on, without those of the next group. See TensorMap.
-// An 8-bit operand has a transposed slab for each stage, which holds rows of only one group.
-__device__ inline Box RowsOfGroup(const TensorMap& map, const Tile& tile, int column, int k) {
-  if constexpr (EIGHT_BIT) return {&map, 0, column, k / kSlabRows};
-  return {&map, column, min(tile.k_end - k, kLoadRows) - kLoadRows, k};
+// With a ragged K: a box of the rows from `k` on. An 8-bit operand has a transposed slab for each
+// stage, which holds rows of only one group.
+__device__ inline Box RowsFrom(const TensorMap& map, int column, int k) {
+  return EIGHT_BIT ? Box{&map, 0, column, k / kSlabRows} : Box{&map, column, k, 0};
 }
 
 // One of the two boxes of `a`, each for one warpgroup's 64 rows of the tile.
 __device__ inline Box BoxOfA(const Arguments& arguments, const Tile& tile, int k, int box) {
   const int row = tile.row + box * kLoadRows;
-  if constexpr (RAGGED_K) return RowsOfGroup(arguments.a, tile, row, k);
-  // Rows past the group's end are multiplied but not stored. Zeros take less power to multiply.
-  const int z = max(min(row + kLoadRows, tile.row_end) - kLoadRows, 0);
-  return {&arguments.a, k, row - z, z};
+  if constexpr (RAGGED_K) return RowsFrom(arguments.a, row, k);
+  // Rows past the group's end are multiplied but not stored. A box that has only such rows is moved
+  // out of bounds, where TMA fills it with zeros, which take less power to multiply.
+  return {&arguments.a, k, row < tile.row_end ? row : arguments.m, 0};
 }
 
 // One of the four boxes of `b`, each for 64 columns of the tile.
 __device__ inline Box BoxOfB(const Arguments& arguments, const Tile& tile, int k, int box) {
   const int column = tile.column + box * kLoadRows % kTileColumns;
-  if constexpr (RAGGED_K) return RowsOfGroup(arguments.b, tile, column, k);
+  if constexpr (RAGGED_K) return RowsFrom(arguments.b, column, k);
   const TensorMap* map = GATED && box < 2 ? &arguments.b_gate : &arguments.b;
   return B_HAS_K_FIRST ? Box{map, column, k, tile.group} : Box{map, k, column, tile.group};
 }

@@ -44,13 +44,28 @@ class Writer {
   __device__ explicit Writer(int warp) : warp_(warp) {}
 
   // Writes a whole tile now.
-  __device__ void Write(const Sums& sums) { WriteFirst<kSlicesPerTile>(sums); }
-
-  // Writes a tile, except for the slices that it keeps.
-  __device__ void Begin(const Sums& sums) {
-    WriteFirst<kFirstKept>(sums);
+  __device__ void Write(const Sums& sums) {
 #pragma unroll
-    for (int slice = kFirstKept; slice < kSlicesPerTile; ++slice) kept_[slice] = Words(sums, slice);
+    for (int slice = 0; slice < kSlicesPerTile; ++slice) {
+      WriteSlice(Words([&](int i) { return sums[i]; }, slice));
+    }
+  }
+
+  // Writes a tile, except for the slices that it keeps. `value(i)` gives the result in the place of
+  // this thread's i-th sum, and is not asked for slices beyond the tile's first `columns`. That
+  // branch also keeps the compiler from starting on all the values at once, which would spill.
+  template <typename Value>
+  __device__ void Begin(Value value, int columns) {
+#pragma unroll
+    for (int slice = 0; slice < kSlicesPerTile; ++slice) {
+      Words words = {};
+      if (slice * kSliceColumns < columns) words = Words(value, slice);
+      if (slice < kFirstKept) {
+        WriteSlice(words);
+      } else {
+        kept_[slice] = words;
+      }
+    }
     next_ = kFirstKept;
   }
 
@@ -75,7 +90,7 @@ class Writer {
 
  private:
   // A kept slice takes 16 registers of each thread. With more than these, some would spill.
-  static constexpr int kKept = PROMOTE ? 1 : 4;
+  static constexpr int kKept = !PROMOTE ? 4 : SCALES && BIAS ? 0 : 1;
   static constexpr int kFirstKept = kSlicesPerTile > kKept ? kSlicesPerTile - kKept : 0;
 
   // A thread's share of a slice, in the result's type.
@@ -83,24 +98,19 @@ class Writer {
     unsigned word[16];
 
     Words() = default;
-    __device__ Words(const Sums& sums, int slice) {
-      const float* own = sums + slice * kSliceColumns / 2;
+    template <typename Value>
+    __device__ Words(Value value, int slice) {
+      const int first = slice * kSliceColumns / 2;
 #pragma unroll
       for (int i = 0; i < 16; ++i) {
         if constexpr (OUT_TYPE == f32) {
-          word[i] = __float_as_uint(own[i]);
+          word[i] = __float_as_uint(value(first + i));
         } else {
-          word[i] = Pack<OUT_TYPE>(own[2 * i], own[2 * i + 1]);
+          word[i] = Pack<OUT_TYPE>(value(first + 2 * i), value(first + 2 * i + 1));
         }
       }
     }
   };
-
-  template <int kCount>
-  __device__ void WriteFirst(const Sums& sums) {
-#pragma unroll
-    for (int slice = 0; slice != kCount; ++slice) WriteSlice(Words(sums, slice));
-  }
 
   __device__ void WriteSlice(const Words& words) {
     slices_.WaitUntilReleased();
@@ -134,7 +144,7 @@ __device__ inline void StoreSlice(const Result& result, int n, const Tile& tile,
                                   const Slices& slices) {
   const int rows = max(0, min(tile.row_end - tile.row, kTileRows));
   const int boxes = RAGGED_K ? CeilDiv(rows, kStoreRows) : rows / kStoreRows;
-  PublishToTma();
+  PublishWrites();
   if (Lane() < boxes) {
     const int row = tile.row + Lane() * kStoreRows;
     Store({&result.map, column, row, RAGGED_K ? tile.group : 0}, slices.BoxOf(Lane()));

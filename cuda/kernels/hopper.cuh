@@ -104,6 +104,12 @@ __device__ inline void SyncCluster() {
   asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
 }
 
+// Waits for the block's first `kThreads` threads, which must all call this.
+template <int kThreads>
+__device__ void SyncFirstThreads() {
+  asm volatile("bar.sync 1, %0;" ::"n"(kThreads) : "memory");
+}
+
 // ---- Registers. All four warps of a warpgroup must make the same call.
 
 template <int kCount>
@@ -167,9 +173,9 @@ __device__ inline void LoadToBothBlocks(Address to, Box box, Barrier barrier) {
       : "memory");
 }
 
-// TMA may read what threads wrote to shared memory only after this. Either the writers call it, or
-// a thread that has waited for them at a barrier.
-__device__ inline void PublishToTma() {
+// TMA and wgmma may read what threads wrote to shared memory only after this. Either the writers
+// call it, or a thread that has waited for them at a barrier.
+__device__ inline void PublishWrites() {
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 }
 

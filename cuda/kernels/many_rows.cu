@@ -51,26 +51,34 @@ struct Stage {
   __device__ Barrier Released() const { return {Filled().address + 8}; }
   __device__ unsigned Phase() const { return count / kStages % 2; }
 
-  // Reads the codes' boxes, given the position of a byte in one.
+  // The thread's place in the codes' boxes, and what lies `rows` and `bytes` further on. Those two
+  // are constants, and must not carry into the place's own bits.
   template <typename T>
-  __device__ T Read(int box, int row, int byte) const {
-    return *reinterpret_cast<const T*>(Data() + 2 * kXBoxBytes +
-                                       Swizzled(box * kCodeBoxBytes, row, byte));
+  __device__ T Read(int box, int row, int byte, int rows, int bytes) const {
+    // The compiler would keep every swizzled offset in a register of its own. Beside the sums of
+    // 128 rows there is no room for them, so there the swizzle comes after the stage's address.
+    if constexpr (ROWS == 128) {
+      const Address place = Swizzled(Codes(box), row, byte);
+      return *Pointer<T>((place ^ rows % 8 * 16 ^ bytes / 16 * 16) + rows * 128 + bytes % 16);
+    }
+    const Address offset = Swizzled(box * kCodeBoxBytes, row + rows, byte + bytes);
+    return *reinterpret_cast<const T*>(Data() + 2 * kXBoxBytes + offset);
   }
 
-  // The couples of both the thread's columns that start at an even `k` of the chunk.
+  // The couples of both the thread's columns, among the 8 elements of the chunk from `k` on.
   __device__ uint2 Couples(int k) const {
     const int box = FirstColumn() / kCodeBoxColumns, column = FirstColumn() % kCodeBoxColumns;
+    const int own_k = Lane() % 4 * 2;
     if constexpr (LAYOUT == words) {
-      const uint2 both = Read<uint2>(box, k / kCodesPerWord, column * 4);
-      const int index = k % kCodesPerWord / 2;
+      const uint2 both = Read<uint2>(box, own_k / kCodesPerWord, column * 4, k / kCodesPerWord, 0);
+      const int index = own_k % kCodesPerWord / 2;
       return {CoupleOfWord(both.x, index), CoupleOfWord(both.y, index)};
     } else if constexpr (LAYOUT == k_last) {
-      return {CoupleOfBytes(Read<unsigned short>(0, OwnColumn(0), k), 0, 0, 1),
-              CoupleOfBytes(Read<unsigned short>(0, OwnColumn(1), k), 0, 0, 1)};
+      return {CoupleOfBytes(Read<unsigned short>(0, OwnColumn(0), own_k, 0, k), 0, 0, 1),
+              CoupleOfBytes(Read<unsigned short>(0, OwnColumn(1), own_k, 0, k), 0, 0, 1)};
     } else {
-      const unsigned first = Read<unsigned short>(box, k, column);
-      const unsigned second = Read<unsigned short>(box, k + 1, column);
+      const unsigned first = Read<unsigned short>(box, own_k, column, k, 0);
+      const unsigned second = Read<unsigned short>(box, own_k + 1, column, k, 0);
       return {CoupleOfBytes(first, second, 0, 4), CoupleOfBytes(first, second, 1, 5)};
     }
   }
@@ -123,21 +131,34 @@ class OfTwoColumns {
     return words_[which];
   }
 
- private:
   static constexpr bool kShareWord =
       SCALE_N == 1 && LAYOUT != k_last && kType != absent && Bits(kType) <= 16;
+  static constexpr int kRegisters = kType == absent ? 0 : kShareWord || SCALE_N % 2 == 0 ? 1 : 2;
+
+ private:
   unsigned words_[2];
 };
 
-// The scales and zero points of a thread's two columns in a chunk.
+// Scales are read one span of K ahead. A span is a chunk, or as much of one as has room for its
+// scales and zero points in the registers. There is less room beside the sums of 128 rows, and less
+// again if each index must be kept within K, or if zero points are whole words.
+constexpr int kScaleLength = SCALE_K == 0 || SCALE_K > kChunk ? kChunk : SCALE_K;
+constexpr int kRoom = (ROWS == 64 ? 16 : 8) / (kK % kChunk != 0 || ZERO_TYPE == s32 ? 2 : 1);
+constexpr int kLongestSpan =
+    kRoom / (OfTwoColumns<SCALE_TYPE>::kRegisters + OfTwoColumns<ZERO_TYPE>::kRegisters) *
+    kScaleLength;
+constexpr int kSpan = kLongestSpan >= kChunk ? kChunk : kLongestSpan >= 64 ? 64 : 32;
+static_assert(kSpan % kScaleLength == 0, "a span has whole groups");
+
+// The scales and zero points of a thread's two columns in the span from this block's `offset` on.
 class Scales {
  public:
-  __device__ Scales(const Arguments& arguments, const Work& work, int chunk) {
+  __device__ Scales(const Arguments& arguments, const Work& work, int offset) {
     const auto index = [&](int i, int which) {
       // TMA needs an even N where two columns may share a word, so such a word stays aligned.
       const int column = min(work.column + OwnColumn(which), kN - 1 - (LAYOUT != k_last && !which));
-      const int k = work.first_k + chunk * kChunk;
-      if (kK % kChunk != 0) return ScaleIndex(arguments, work.group, k + i * kLength, column);
+      const int k = work.first_k + offset;
+      if (kK % kChunk != 0) return ScaleIndex(arguments, work.group, k + i * kScaleLength, column);
       return ScaleIndex(arguments, work.group, k, column) + i * kScaleStride;
     };
 #pragma unroll
@@ -148,13 +169,13 @@ class Scales {
   }
 
   __device__ unsigned Decode(unsigned couple, int k, int which) const {
-    const Decoder<X_TYPE> decoder(scales_[k / kLength][which], zeros_[k / kLength][which]);
+    const int i = k % kSpan / kScaleLength;
+    const Decoder<X_TYPE> decoder(scales_[i][which], zeros_[i][which]);
     return SCALE_K == 0 ? decoder.Unscaled(couple) : decoder.Scaled(couple);
   }
 
  private:
-  static constexpr int kLength = SCALE_K == 0 || SCALE_K > kChunk ? kChunk : SCALE_K;
-  static constexpr int kCount = kChunk / kLength;
+  static constexpr int kCount = kSpan / kScaleLength;
   static constexpr long long kScaleStride = LAYOUT == k_last ? 1 : kScalesAlongN;
   OfTwoColumns<SCALE_TYPE> scales_[kCount];
   OfTwoColumns<ZERO_TYPE> zeros_[kCount];
@@ -167,7 +188,7 @@ __device__ void StartBatch(Stage stage, const Scales& scales, int batch, Sums& s
 #pragma unroll
   for (int i = 0; i < 2 * kBatchSize; ++i) {
     const int k = first_k + i * 8;
-    const uint2 couples = stage.Couples(k + Lane() % 4 * 2);
+    const uint2 couples = stage.Couples(k);
     weights[i / 2][i % 2 * 2] = scales.Decode(couples.x, k, 0);
     weights[i / 2][i % 2 * 2 + 1] = scales.Decode(couples.y, k, 1);
   }
@@ -236,14 +257,17 @@ extern "C" __global__ __launch_bounds__(kWideThreads, 1) void ltgemm_many_rows(
   const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
   for (unsigned i = 0; i < kStages - 1; ++i) LoadStage(x, codes, work, warp, {shared, i});
 
-  Scales next(arguments, work, 0);
+  Scales next(arguments, work, 0), scales = next;
   Sums sums;
   for (Stage stage{shared, 0}; stage.count < work.chunks; ++stage.count) {
-    const Scales scales = next;
-    next = Scales(arguments, work, min(int(stage.count) + 1, work.chunks - 1));
-    stage.Filled().Wait(stage.Phase());
 #pragma unroll
     for (int batch = 0; batch < kBatches; ++batch) {
+      if (const int k = batch * kBatchSize * 16; k % kSpan == 0) {
+        const int ahead = stage.count * kChunk + k + kSpan;
+        scales = next;
+        next = Scales(arguments, work, min(ahead, work.chunks * kChunk - kSpan));
+      }
+      if (batch == 0) stage.Filled().Wait(stage.Phase());
       StartBatch(stage, scales, batch, sums);
       WaitForMultiplies<1>();
       if (batch == 0 && stage.count > 0 && Lane() == 0)

@@ -37,15 +37,17 @@ __device__ float2 Unpack(unsigned pair) {
   return values;
 }
 
-// a * b + c. It is the only arithmetic on bfloat16 that sm_80 has.
+// a * b + c. It is the only arithmetic on bfloat16 that sm_80 has. The result has a register of its
+// own. If it overwrote `c` and went on to a wgmma, NVRTC 13.3 and later would serialise the wgmmas.
 template <Type kType>
 __device__ unsigned MultiplyAdd(unsigned a, unsigned b, unsigned c) {
+  unsigned result;
   if constexpr (kType == f16) {
-    asm("fma.rn.f16x2 %0, %1, %2, %0;" : "+r"(c) : "r"(a), "r"(b));
+    asm("fma.rn.f16x2 %0, %1, %2, %3;" : "=r"(result) : "r"(a), "r"(b), "r"(c));
   } else {
-    asm("fma.rn.bf16x2 %0, %1, %2, %0;" : "+r"(c) : "r"(a), "r"(b));
+    asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(result) : "r"(a), "r"(b), "r"(c));
   }
-  return c;
+  return result;
 }
 
 template <Type kType>

@@ -107,6 +107,17 @@ struct Fragment {
     return Unpack(words[row][column / 2], column % 2);
   }
 
+  // Drops the first row, and appends this one.
+  __device__ void Push(const Bits (&row)[kWordsPerRow]) {
+#pragma unroll
+    for (int i = 0; i < kFragmentSize; ++i) {
+#pragma unroll
+      for (int j = 0; j < kWordsPerRow; ++j) {
+        words[i][j] = i + 1 < kFragmentSize ? words[(i + 1) % kFragmentSize][j] : row[j];
+      }
+    }
+  }
+
   // Rounds two adjacent elements to the input's type and stores them.
   __device__ void Set(int row, int column, float low, float high) {
     if constexpr (INPUT == float32) {
@@ -139,18 +150,22 @@ __device__ Fragment Load(const void* input, const Position& pos) {
     }
     return fragment;
   }
-#pragma unroll
-  for (int i = 0; i < kFragmentSize; ++i) {
+  // Misaligned rows are read element by element. Unrolled, those loads would not fit the registers,
+  // which only constants can index. So the rows move up, and each new one enters at the bottom.
+  const int filled_columns = min(pos.width - left, Index(kFragmentSize));
+#pragma unroll 1
+  for (int i = 0; i < kFragmentSize; ++i, first += pos.width * kBytes) {
+    Bits row[kWordsPerRow] = {};
 #pragma unroll
     for (int j = 0; j < kFragmentSize; ++j) {
-      if (top + i >= pos.filled_rows || left + j >= pos.width) continue;
-      const char* element = first + (i * pos.width + j) * kBytes;
+      if (top + i >= pos.filled_rows || j >= filled_columns) continue;
       if constexpr (INPUT == float32) {
-        fragment.words[i][j] = *(const Bits*)element;
+        row[j] = ((const Bits*)first)[j];
       } else {
-        fragment.words[i][j / 2] |= Bits(*(const unsigned short*)element) << j % 2 * 16;
+        row[j / 2] |= Bits(((const unsigned short*)first)[j]) << j % 2 * 16;
       }
     }
+    fragment.Push(row);
   }
   return fragment;
 }
@@ -165,8 +180,12 @@ __device__ void ComputeOutputs(const Arguments& arguments, const Position& pos,
     const Fragment gate = Load(arguments.gate, pos);
     Fragment &x = fragments[0], &up = fragments[OUTPUTS - 1];
     if constexpr (OUTPUTS == 2) up = Load(arguments.up, pos);
+    const int own_rows = min(pos.filled_rows - pos.tile_row * kTileSize, Index(kTileSize));
 #pragma unroll
     for (int i = 0; i < kFragmentSize; ++i) {
+      // Rows past the edge stay zeros either way. But the branch keeps the compiler from starting
+      // on all the rows at once, for which three inputs leave too few registers.
+      if (OUTPUTS == 2 && pos.y * kFragmentSize + i >= own_rows) continue;
 #pragma unroll
       for (int j = 0; j < kFragmentSize; j += 2) {
         const Activated low = activations::ACTIVATION(gate(i, j));
@@ -196,14 +215,15 @@ __device__ Bits FragmentAmax(const Fragment& fragment, int line) {
       amax = max(amax, Magnitude(kByColumn ? fragment(i, line) : fragment(line, i)));
     }
     return amax;
-  }
+  } else {
 #pragma unroll
-  for (int i = 0; i < (kByColumn ? kFragmentSize : kWordsPerRow); ++i) {
-    amax = __vmaxu2(
-        amax, (kByColumn ? fragment.words[i][line / 2] : fragment.words[line][i]) & 0x7fff7fff);
+    for (int i = 0; i < (kByColumn ? kFragmentSize : kWordsPerRow); ++i) {
+      amax = __vmaxu2(
+          amax, (kByColumn ? fragment.words[i][line / 2] : fragment.words[line][i]) & 0x7fff7fff);
+    }
+    if constexpr (kByColumn) return Magnitude(Unpack(amax, line % 2));
+    return max(Magnitude(Unpack(amax, 0)), Magnitude(Unpack(amax, 1)));
   }
-  if constexpr (kByColumn) return Magnitude(Unpack(amax, line % 2));
-  return max(Magnitude(Unpack(amax, 0)), Magnitude(Unpack(amax, 1)));
 }
 
 // Returns to thread t < 128 the amax of the tile's row t or column t, or for `squares` that of the

@@ -3,7 +3,7 @@
 
 namespace ltgemm {
 
-struct alignas(64) TensorMap {
+struct alignas(128) TensorMap {
   char bytes[128];
 };
 

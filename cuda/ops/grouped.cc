@@ -102,29 +102,16 @@ grouped::Arguments CheckedArguments(const GroupedCall& call) {
   return arguments;
 }
 
-grouped::TensorMap Map(const TensorView& view, int box_rows) {
+grouped::TensorMap Map(const Array& array, int box_rows) {
   grouped::TensorMap result;
-  const CUtensorMap map = MakeTensorMap(view, box_rows);
-  static_assert(sizeof map == sizeof result);
+  const CUtensorMap map = MakeTensorMap(ViewOf(array), box_rows);
+  static_assert(sizeof map == sizeof result && alignof(CUtensorMap) <= alignof(grouped::TensorMap));
   std::memcpy(&result, &map, sizeof map);
   return result;
 }
 
-// Maps an operand. `kernels/grouped.h` explains the axes of one whose rows belong to groups.
-grouped::TensorMap MapOperand(const Array& array, bool ragged_k) {
-  TensorView view = ViewOf(array);
-  if (array.rank == 2) {
-    const int64_t rows = array.rows(), y = std::min<int64_t>(grouped::kLoadRows, rows);
-    // With ragged rows, boxes reach the last row through y, and no (y, z) may lie beyond it.
-    view.sizes[1] = ragged_k ? grouped::kLoadRows : y;
-    view.sizes[2] = ragged_k ? rows : rows - y + 1;
-    view.strides[1] = view.strides[0];
-  }
-  return Map(view, grouped::kLoadRows);
-}
-
 grouped::Result MapResult(const Array& array) {
-  return {Map(ViewOf(array), grouped::kStoreRows), array.As<char>()};
+  return {Map(array, grouped::kStoreRows), array.As<char>()};
 }
 
 Macros ChooseVariant(const GroupedCall& call) {
@@ -160,9 +147,9 @@ void RunGrouped(const FfiCall& ffi) {
   ReadArrays(ffi, kBuffers, call);
 
   grouped::Arguments arguments = CheckedArguments(call);
-  arguments.a = MapOperand(call.a, call.RaggedK());
-  arguments.b = MapOperand(call.b, call.RaggedK());
-  if (call.b_gate) arguments.b_gate = MapOperand(call.b_gate, false);
+  arguments.a = Map(call.a, grouped::kLoadRows);
+  arguments.b = Map(call.b, grouped::kLoadRows);
+  if (call.b_gate) arguments.b_gate = Map(call.b_gate, grouped::kLoadRows);
   arguments.out = MapResult(call.out);
   if (call.preactivation) arguments.preactivation = MapResult(call.preactivation);
 

@@ -1,0 +1,118 @@
+"""Draws the variants of our kernels that programs can reach: a file, an architecture and macros.
+
+The weight-only kernels are compiled for each size of weight, so no list could hold them all.
+"""
+
+from jax_ltgemm._core.activations import ACTIVATIONS
+
+_SIXTEEN_BIT = ["bf16", "f16"]
+_SIZES = [(4096, 14336), (14336, 4096), (2880, 5760), (768, 50304), (576, 208), (128, 64)]
+_ODD_SIZES = [(768, 50257), (4099, 4097), (1000, 1000), (200, 72)]
+
+
+def _activation(draw):
+    return draw.choice([row.name for row in ACTIVATIONS]) if draw.chance(0.5) else "none"
+
+
+def _packed(draw):
+    code = draw.choice(["u4", "s4", "e2m1", "u8", "s8"])
+    return {
+        "LAYOUT": "words",
+        "CODE_TYPE": code,
+        "SCALE_TYPE": draw.choice(["f32", *_SIXTEEN_BIT, "e4m3", "e8m0"]),
+        "ZERO_TYPE": "absent" if code == "e2m1" else draw.choice(["absent", "s8", "u8", "s32"]),
+        "SCALE_K": draw.choice([0, 16, 32, 64, 128, 256]),
+        "SCALE_N": 1,
+    }
+
+
+def _quantized(draw, spans):
+    scale_k, scale_n = draw.choice([(0, 0), (0, 1), (128, 1), (128, 128), *spans])
+    return {
+        "LAYOUT": draw.choice(["k_last", "n_last"]),
+        "CODE_TYPE": draw.choice(["e4m3", "e4m3", "e5m2", "s8"]),
+        "SCALE_TYPE": "f32",
+        "ZERO_TYPE": "absent",
+        "SCALE_K": scale_k,
+        "SCALE_N": scale_n,
+    }
+
+
+def _weight_only(draw, sizes, spans=()):
+    (k, n), x_type = draw.choice(sizes), draw.choice(_SIXTEEN_BIT)
+    return {
+        **(_packed(draw) if draw.chance(0.6) else _quantized(draw, spans)),
+        "K_LENGTH": k,
+        "N_LENGTH": n,
+        "X_TYPE": x_type,
+        "OUT_TYPE": draw.choice([x_type, "f32"]),
+        "BIAS_TYPE": draw.choice(["absent", x_type, "f32"]),
+        "ACTIVATION": _activation(draw),
+    }
+
+
+def many_rows(draw):
+    return "many_rows.cu", "sm_90a", _weight_only(draw, _SIZES) | {"ROWS": draw.choice([64, 128])}
+
+
+def few_rows(draw):
+    # In a gradient, a scale for each column lies along K.
+    macros = _weight_only(draw, _SIZES + _ODD_SIZES, spans=[(1, 0), (1, 128)])
+    warps = [count for count in (4, 8, 16) if 128 * count <= macros["K_LENGTH"]]
+    macros |= {"ROWS": draw.choice([8, 16]), "WARPS": draw.choice(warps or [1])}
+    x_scales = {0: ["whole", "by_row"], 128: ["by_block"]}.get(macros["SCALE_K"], [])
+    macros["X_SCALES"] = draw.choice(["unscaled", *x_scales * (macros["CODE_TYPE"] == "e4m3")])
+    return "few_rows.cu", "sm_90", macros
+
+
+def grouped(draw):
+    a_type = draw.weighted({"bf16": 3, "f16": 1, "e4m3": 4, "e5m2": 1, "s8": 1})
+    eight_bit, fp8 = a_type not in _SIXTEEN_BIT, a_type in ("e4m3", "e5m2")
+    ragged_k = a_type != "s8" and draw.chance(0.25)
+    gated = not (ragged_k or eight_bit) and draw.chance(0.3)
+    plain = not (ragged_k or gated)
+    blocks = fp8 and plain and draw.chance(0.4)
+    activation = "none" if ragged_k else _activation(draw)
+    flags = {
+        "EIGHT_BIT": eight_bit,
+        "INTEGERS": a_type == "s8",
+        "RAGGED_K": ragged_k,
+        "B_HAS_K_FIRST": not eight_bit and (ragged_k or draw.chance(0.5)),
+        "PROMOTE": fp8 and (blocks or ragged_k or draw.chance(0.8)),
+        "BLOCK_SCALES": blocks,
+        "SCALES": not blocks and (draw.chance(0.9) if eight_bit else plain and draw.chance(0.3)),
+        "BIAS": plain and draw.chance(0.5),
+        "PREACTIVATION": plain and activation != "none" and draw.chance(0.5),
+        "GATED": gated,
+    }
+    macros = {
+        "A_TYPE": a_type,
+        "B_TYPE": "e4m3" if fp8 else a_type,
+        "OUT_TYPE": draw.choice([*_SIXTEEN_BIT, "f32"]),
+        "CLUSTER_SIZE": draw.choice([1, 2, 2]),
+        "ACTIVATION": activation,
+    }
+    return "grouped.cu", "sm_90a", macros | {name: int(flag) for name, flag in flags.items()}
+
+
+def quantize(draw):
+    straight, transposed = draw.choice(
+        [("whole", "whole"), ("rows", "columns"), ("row_blocks", "column_blocks"), ("squares",) * 2]
+    )
+    straight, transposed = draw.choice(
+        [(straight, transposed), (straight, "absent"), ("absent", transposed)]
+    )
+    # Only weights have square blocks, and they are never gated.
+    activation = "none" if "squares" in (straight, transposed) else _activation(draw)
+    dtype = draw.weighted({"float8_e4m3fn": 4, "float8_e5m2": 1, "int8": activation == "none"})
+    macros = {
+        "INPUT": draw.choice(["bfloat16", "float16", "float32"]),
+        "ACTIVATION": activation,
+        "OUTPUTS": 1 if activation == "none" else draw.choice([1, 2]),
+        "SLABS": int(activation == "none" and transposed == "columns" and draw.chance(0.5)),
+        "STRAIGHT_TILE": straight,
+        "TRANSPOSED_TILE": transposed,
+        "STRAIGHT_TYPE": dtype,
+        "TRANSPOSED_TYPE": dtype,
+    }
+    return "quantize.cu", "sm_90", macros
