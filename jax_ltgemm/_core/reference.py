@@ -235,9 +235,10 @@ def apply_epilogue(problem: Problem, product: Labelled, operands: Operands) -> l
         # If `vmap` maps out_scale alone, the result has an axis that y lacks.
         results.append(amax(jnp.broadcast_to(y, results[0].shape), within))
     if problem.returns_preactivation:
-        # cuBLASLt's kernel for GELU's derivative gives NaN for huge arguments.
+        # cuBLASLt's kernel for GELU's derivative gives NaN for huge arguments. The upper bound is
+        # as high as it may be, because a checkpoint recomputes the result from this value.
         if problem.activation and problem.activation.cublaslt_derivative and dtype not in COMPLEX:
-            z = jnp.clip(z, -FLOAT16_MAX, FLOAT16_MAX)
+            z = jnp.clip(z, -FLOAT16_MAX, FLOAT16_MAX if problem.out_dtype == F16 else 2.0**40)
         results.append(z.astype(problem.out_dtype))
     return results
 

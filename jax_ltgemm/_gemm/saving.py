@@ -13,6 +13,9 @@ from jax.ad_checkpoint import Offloadable, Saveable
 from jax.extend.core import JaxprEqn, Primitive, Var
 from jax.interpreters import partial_eval
 
+from jax_ltgemm._core.activations import Activation
+from jax_ltgemm._core.dtypes import at_least_f32
+
 
 def define_rules(primitive: Primitive) -> None:
     partial_eval.dce_rules[primitive] = _drop_unused
@@ -48,7 +51,13 @@ def _split_for_checkpoint(
     no, yes = [False] * len(eqn.outvars), [True] * len(eqn.outvars)
     verdict = None if any(unknown) else _ask_about_a_dot(policy, eqn)
     if verdict is True or verdict is Saveable:
-        return eqn, None, no, no, []
+        problem = eqn.params["problem"]
+        if list(problem.results) != ["out", "preactivation"]:
+            return eqn, None, no, no, []
+        # As in plain JAX, only the activation's argument is saved, and its result is recomputed.
+        out, z = eqn.outvars
+        activate = _as_equation(lambda z: _activate(problem.activation, z), [z])
+        return eqn, activate.replace(outvars=[out]), no, yes, [z]
     if isinstance(verdict, Offloadable):
         forward, backward, copies = _offload(eqn, verdict)
         return forward, backward, no, yes, copies
@@ -90,12 +99,17 @@ def _offload(eqn: JaxprEqn, verdict: Offloadable) -> tuple[JaxprEqn, JaxprEqn, l
         results = eqn.primitive.bind(*arrays, **eqn.params)
         return [*results, *move(results, verdict.dst)]
 
-    def as_equation(function: Any, inputs: Sequence[Any]) -> JaxprEqn:
-        (call,) = jax.make_jaxpr(jax.jit(function))(*(var.aval for var in inputs)).eqns
-        return call.replace(invars=list(inputs))
-
-    forward = as_equation(multiply_and_offload, eqn.invars)
+    forward = _as_equation(multiply_and_offload, eqn.invars)
     copies = list(forward.outvars[len(eqn.outvars) :])
-    backward = as_equation(lambda *arrays: move(arrays, verdict.src), copies)
+    backward = _as_equation(lambda *arrays: move(arrays, verdict.src), copies)
     forward = forward.replace(outvars=[*eqn.outvars, *copies])
     return forward, backward.replace(outvars=eqn.outvars), copies
+
+
+def _activate(activation: Activation, z: jax.Array) -> jax.Array:
+    return activation(z.astype(at_least_f32(z.dtype))).astype(z.dtype)
+
+
+def _as_equation(function: Any, inputs: Sequence[Any]) -> JaxprEqn:
+    (call,) = jax.make_jaxpr(jax.jit(function))(*(var.aval for var in inputs)).eqns
+    return call.replace(invars=list(inputs))

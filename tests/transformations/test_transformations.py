@@ -62,6 +62,23 @@ def test_saved_products_give_the_right_gradients(gemm):
     assert_same_function(ours, theirs, *args, roundings=16)
 
 
+@pytest.mark.parametrize("size", [1, 1e6])
+def test_a_policy_saves_gelus_argument_and_not_its_result_too(size):
+    def derivative(gemm):
+        def apply(x, w1, w2):
+            return gemm(
+                gemm(x, w1, activation="gelu", precision="highest"), w2, precision="highest"
+            )
+
+        return jax.vjp(jax.checkpoint(apply, policy=policies.dots_saveable), *args)[1]
+
+    args = size * normal((8, 16)), normal((16, 32)), normal((32, 24))
+    ours, theirs = map(derivative, (lt.gemm, plain))
+    assert [x.shape for x in jax.tree.leaves(ours)].count((8, 32)) == 1
+    for found, want in zip(ours(normal((8, 24))), theirs(normal((8, 24))), strict=True):
+        np.testing.assert_allclose(found, want, atol=1e-5 * abs(want).max())
+
+
 @pytest.mark.parametrize("policy", range(len(POLICIES)))
 @pytest.mark.parametrize("recipe", [None, "fp8_row"])
 def test_checkpoint_treats_a_grouped_product_as_a_batch_of_dots(policy, recipe):
