@@ -1,12 +1,12 @@
 """`mlp` and `gated_mlp`: layers whose activation is fused into the products on both sides of it."""
 
+import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 from jax import lax
-from jax.custom_derivatives import SymbolicZero
 from jax.sharding import NamedSharding, PartitionSpec
 from jax.typing import ArrayLike, DTypeLike
 
@@ -14,13 +14,19 @@ from jax_ltgemm._api.custom_activation import apply_function, saving_little
 from jax_ltgemm._api.deferred import deferrable
 from jax_ltgemm._api.linear import Layer, apply_layer, check_input, check_layer, layer_product
 from jax_ltgemm._api.options import Options, check_options
+from jax_ltgemm._api.product import Product
 from jax_ltgemm._api.run import run
 from jax_ltgemm._core.activations import Activation, ActivationLike, Elementwise, gated
 from jax_ltgemm._core.dtypes import BF16, F16, F32, I32, SIXTEEN_BIT, as_weakly_typed
-from jax_ltgemm._core.problem import Implementation
+from jax_ltgemm._core.problem import Implementation, subset
 from jax_ltgemm._core.tuning import Tuning
 from jax_ltgemm._fp8.recipe import RecipeLike
+from jax_ltgemm._gemm.derivatives import is_zero, jvp_of_nonzero
 from jax_ltgemm._quantize.frozen import Frozen, Weight
+
+# They build the two products of an MLP from their inputs. The second also takes the hidden array.
+_First = Callable[[Any], Product]
+_Second = Callable[[jax.Array, Any], Product]
 
 
 @deferrable("w1", "w2")
@@ -57,8 +63,14 @@ def mlp(
     second = check_layer(
         hidden_shape, w2, b2, options, x_name="x @ w1", w_name="w2", bias_name="b2"
     )
-    fuses = _can_fuse_derivative(options, x, first.weight, second.weight)
-    return (_mlp_with_fused_derivative if fuses else _two_layers)(options, x, first, second)
+    if not can_fuse_derivative(options, x, first.weight, second.weight):
+        return _two_layers(options, x, first, second)
+    return with_fused_derivative(
+        lambda inputs: layer_product(inputs[0], inputs[1], options.for_hidden_layer()),
+        lambda hidden, layer: layer_product(hidden, layer, options.without_activation()),
+        (x, first),
+        second,
+    )
 
 
 def _two_layers(options: Options, x: jax.Array, first: Layer, second: Layer) -> jax.Array:
@@ -71,7 +83,8 @@ def _two_layers(options: Options, x: jax.Array, first: Layer, second: Layer) -> 
     return apply_layer(hidden, second, options.without_activation())
 
 
-def _can_fuse_derivative(options: Options, *arrays: Weight) -> bool:
+def can_fuse_derivative(options: Options, *arrays: Any) -> bool:
+    """`options` are those of the first layer, and `arrays` the input and the two weights."""
     activation, dtypes = options.activation, (BF16, F16, F32)
     return (
         isinstance(activation, Activation)
@@ -82,49 +95,37 @@ def _can_fuse_derivative(options: Options, *arrays: Weight) -> bool:
     )
 
 
-_mlp_with_fused_derivative = jax.custom_jvp(_two_layers, nondiff_argnums=(0,))
+def _in_turn(first: _First, second: _Second, first_inputs: Any, second_inputs: Any) -> jax.Array:
+    return run(second(run(first(first_inputs))[0], second_inputs))[0]
 
 
-@functools.partial(_mlp_with_fused_derivative.defjvp, symbolic_zeros=True)
+with_fused_derivative = jax.custom_jvp(_in_turn, nondiff_argnums=(0, 1))
+
+
+@functools.partial(with_fused_derivative.defjvp, symbolic_zeros=True)
 def _mlp_jvp(
-    options: Options, primals: Sequence[Any], tangents: Sequence[Any]
+    first: _First, second: _Second, primals: Sequence[Any], tangents: Sequence[Any]
 ) -> tuple[jax.Array, jax.Array]:
     """Leaves the activation's derivative to the second product, whose transpose then fuses it."""
-    if _is_zero(tangents[:2]):
-        return _jvp_of_nonzero(functools.partial(_two_layers, options), primals, tangents)
+    if is_zero(tangents[0]):
+        return jvp_of_nonzero(functools.partial(_in_turn, first, second), primals, tangents)
 
-    def first_layer(x: jax.Array, layer: Layer) -> Sequence[jax.Array]:
-        product = layer_product(x, layer, options.for_hidden_layer())
-        return run(product.with_problem(returns_preactivation=True))
+    def first_layer(inputs: Any) -> Sequence[jax.Array]:
+        return run(first(inputs).with_problem(returns_preactivation=True))
 
-    (hidden, z), (_, z_tangent) = _jvp_of_nonzero(first_layer, primals[:2], tangents[:2])
-    second, last = primals[2], options.without_activation()
-    product = layer_product(z_tangent, Layer(second.weight), last)
-    product = product.with_operands_like("a", a_preactivation=z)
-    (tangent,) = run(product.with_problem(hidden_activation=options.activation))
+    def second_layer(inputs: Any) -> jax.Array:
+        return run(second(hidden, inputs))[0]
 
-    second_layer = functools.partial(apply_layer, hidden, options=last)
-    if _is_zero(tangents[2]):
-        return second_layer(second), tangent
-    out, more = _jvp_of_nonzero(second_layer, primals[2:], tangents[2:])
+    (hidden, z), (_, z_tangent) = jvp_of_nonzero(first_layer, primals[:1], tangents[:1])
+    product, at_z = second(z_tangent, primals[1]), second(z, primals[1]).operands["a"]
+    product = dataclasses.replace(
+        product, operands={**subset(product.operands, "a", "b"), "a_preactivation": at_z}
+    )
+    (tangent,) = run(product.with_problem(hidden_activation=first(primals[0]).problem.activation))
+    if is_zero(tangents[1]):
+        return second_layer(primals[1]), tangent
+    out, more = jvp_of_nonzero(second_layer, primals[1:], tangents[1:])
     return out, tangent + more
-
-
-def _is_zero(tangents: Any) -> bool:
-    return all(isinstance(leaf, SymbolicZero) for leaf in jax.tree.leaves(tangents))
-
-
-def _jvp_of_nonzero(
-    function: Callable[..., Any], primals: Sequence[Any], tangents: Sequence[Any]
-) -> tuple[Any, Any]:
-    """`jax.jvp` that treats the leaves whose tangent is a symbolic zero as constants."""
-    leaves, tree = jax.tree.flatten(primals)
-    nonzero = {i: t for i, t in enumerate(jax.tree.leaves(tangents)) if not _is_zero(t)}
-
-    def of_varied(varied: dict[int, jax.Array]) -> Any:
-        return function(*jax.tree.unflatten(tree, (varied.get(i, x) for i, x in enumerate(leaves))))
-
-    return jax.jvp(of_varied, [{i: leaves[i] for i in nonzero}], [nonzero])
 
 
 @deferrable("w_gate", "w_up", "w_down")

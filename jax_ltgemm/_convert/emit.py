@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
@@ -43,23 +44,24 @@ class Emitter:
         for index, eqn in enumerate(jaxpr.eqns):
             if isinstance(step := steps.get(index), Skip):
                 continue
-            first = jaxpr.eqns[step.first] if isinstance(step, Replace) else eqn
-            traceback, names = first.source_info.traceback, outer + first.source_info.name_stack
-            with source_info_util.user_context(traceback, name_stack=names), first.ctx.manager:
+            own = [jaxpr.eqns[i] for i in step.products] if isinstance(step, Replace) else [eqn]
+            traceback, names = own[0].source_info.traceback, outer + _joint_name_stack(own)
+            with source_info_util.user_context(traceback, name_stack=names), own[0].ctx.manager:
                 if isinstance(step, Replace):
-                    results: Sequence[Value] = [self._site(step, read)]
+                    variables, results = [*eqn.outvars, *step.exposed], self._site(step, read)
                 else:
+                    variables = eqn.outvars
                     results = self._apply(eqn, step, list(map(read, eqn.invars)))
-            known.update(zip(eqn.outvars, results, strict=True))
+            known.update(zip(variables, results, strict=True))
         return list(map(read, jaxpr.outvars))
 
     def run_to_arrays(self, program: Any, plan: Plan, *inputs: Value) -> list[jax.Array]:
         results = self.run(program, plan, *inputs)
         return _as_arrays(results, constructs.opened(program)[0].outvars, "a result")
 
-    def _site(self, step: Replace, read: Callable[[Any], Value]) -> jax.Array:
-        def site(inputs: dict[str, Value]) -> jax.Array:
-            return step.call(**inputs)
+    def _site(self, step: Replace, read: Callable[[Any], Value]) -> Sequence[Value]:
+        def site(inputs: dict[str, Value]) -> Sequence[jax.Array]:
+            return jax.tree.leaves(step.call(**inputs))
 
         site.__name__ = PRODUCT_NAME
         if step.call not in self._shared:
@@ -231,6 +233,16 @@ class _Carry:
 
     def fill(self, state: Sequence[Value]) -> list[Value]:
         return [self._views.get(index, x) for index, x in enumerate(state)]
+
+
+def _joint_name_stack(equations: Sequence[Equation]) -> Any:
+    """The scope of products that run as one call, such as `mlp/gate+up`."""
+    first, *others = stacks = [eqn.source_info.name_stack for eqn in equations]
+    if all(other == first for other in others):
+        return first
+    levels = zip(*(each.stack for each in stacks), strict=False)
+    shared = len(list(itertools.takewhile(lambda names: len(set(names)) == 1, levels)))
+    return first[:shared].extend("+".join(filter(None, (str(each[shared:]) for each in stacks))))
 
 
 def _untouched_views(eqn: Equation, operands: Sequence[Value]) -> dict[int, View]:

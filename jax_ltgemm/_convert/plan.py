@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from jax_ltgemm._api.deferred import call_p
 from jax_ltgemm._convert import passes, roles
 from jax_ltgemm._convert.constructs import RULES
+from jax_ltgemm._convert.equations import PRODUCTS
 from jax_ltgemm._convert.graph import Graph, Node, build_graph
 from jax_ltgemm._convert.origins import Origin, Origins, follow_weights
 from jax_ltgemm._convert.policy import Policy
@@ -16,18 +17,20 @@ from jax_ltgemm._convert.sites import Site, find_sites
 
 @dataclasses.dataclass(frozen=True)
 class Replace:
-    """Runs a site's call, in the name scope of its product, which is the equation `first`.
+    """Runs a site's call, in the name scope of its products.
 
     Attributes:
-        arrays, weights: The call's inputs, as variables of the program.
+        products: The indices of their equations.
+        arrays, weights, exposed: The call's inputs and further results, as variables.
         identity: Stands for those in comparisons, because a literal has no hash.
     """
 
     call: Callable[..., Any]
-    first: int
+    products: tuple[int, ...]
     reason: Reason | None
     arrays: Mapping[str, Any] = dataclasses.field(compare=False)
     weights: Mapping[str, Any] = dataclasses.field(compare=False)
+    exposed: Sequence[Any] = dataclasses.field(compare=False)
     identity: tuple[int, ...]
 
 
@@ -51,7 +54,11 @@ class Leave:
 
 @dataclasses.dataclass(frozen=True)
 class Enter:
-    """Rebuilds a construct. `replan` plans a program with the same inputs, and more results."""
+    """Rebuilds a construct.
+
+    Attributes:
+        replan: Plans a program with the same inputs, and more results.
+    """
 
     bodies: tuple[tuple[Any, "Plan"], ...]
     replan: Callable[[Any], "Plan"] = dataclasses.field(compare=False)
@@ -85,7 +92,11 @@ def make_plan(analysis: Analysis, policy: Policy) -> tuple[Plan, bool]:
     sites = [policy.with_recipe(x, analysis.roles.get(roles.key(x))) for x in analysis.sites]
     is_any_picked = any(site.reason in (None, Reason.COTANGENT) for site in sites)
     refused = [site for site in sites if site.reason is Reason.NOT_PICKED]
-    sites = [site for site in sites if site.reason is not Reason.NOT_PICKED]
+    sites = [
+        dataclasses.replace(site, is_replaced=not policy.why_left_to_xla(site))
+        for site in sites
+        if site.reason is not Reason.NOT_PICKED
+    ]
     for fuse in passes.PASSES if policy.fuse else ():
         sites = fuse(sites)
 
@@ -100,8 +111,10 @@ def make_plan(analysis: Analysis, policy: Policy) -> tuple[Plan, bool]:
 
 def _replace(site: Site) -> Replace:
     arrays, weights = ({name: x.var for name, x in y.items()} for y in (site.arrays, site.weights))
-    identity = tuple(map(id, (*arrays.values(), *weights.values())))
-    return Replace(site.call, site.nodes[0].index, site.reason, arrays, weights, identity)
+    products = tuple(sorted(node.index for node in site.nodes if node.name in PRODUCTS))
+    exposed = [x.var for x in site.exposed]
+    identity = tuple(map(id, (*arrays.values(), *weights.values(), *exposed)))
+    return Replace(site.call, products, site.reason, arrays, weights, exposed, identity)
 
 
 class _Writer(NamedTuple):

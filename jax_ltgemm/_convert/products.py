@@ -11,7 +11,7 @@ from jax import lax
 
 from jax_ltgemm._api.dot_general import select_axes
 from jax_ltgemm._api.options import Options, check_options
-from jax_ltgemm._api.product import make_product
+from jax_ltgemm._api.product import Product, make_product
 from jax_ltgemm._api.run import run
 from jax_ltgemm._convert import reasons, stacks, values
 from jax_ltgemm._convert.equations import Axes, Equation, axes_of, precision_of, size_of
@@ -29,6 +29,8 @@ class Multiply:
 
     Attributes:
         side: 0 if the weight is the equation's left operand, and otherwise 1.
+        moves: The transposes and reshapes that follow, each with its permutation or shape.
+        gate: The activation in `x = gate(x_gate) * x_up`, if the quantiser is to compute that.
     """
 
     side: int
@@ -40,6 +42,8 @@ class Multiply:
     out_sharding: Any
     recipe: Recipe | None = None
     activation: Activation | None = None
+    moves: tuple[tuple[str, tuple[Any, ...]], ...] = ()
+    gate: Activation | None = None
 
     @staticmethod
     def of(eqn: Equation, side: int) -> "Multiply":
@@ -57,31 +61,37 @@ class Multiply:
 
         `sizes` are the groups'. `bias` has an element for each column, and `c` one for each element
         of the result, in any shape. Neither goes with batch axes, nor `c` with a frozen weight.
+        `x_up` and `x_gate` go with `gate`, and have the elements of `x` in any shape.
         """
         if not isinstance(w, View):
-            return values.typed_as(self.out_type, self._with_array(x, w, **others))
+            return self.finish(run(self.product(x, w, **others))[0])
         try:
-            return values.compute_as(self.out_type, self._with_view, x, w, others)
+            return self._moved(values.compute_as(self.out_type, self._with_view, x, w, others))
         except NoLayout:
             array = values.as_array(w, self.w_type, "a product that cuts its groups")
         with reasons.noted(reasons.Reason.CUT_GROUPS if self.recipe else None):
             return dataclasses.replace(self, recipe=None)(x, array, **others)
 
-    def _options(self) -> Options:
+    def options(self) -> Options:
         return check_options(self.activation, self.recipe, self.out_type.dtype, self.precision)
 
-    def _with_array(self, x: jax.Array, w: jax.Array, **others: jax.Array) -> jax.Array:
+    def finish(self, out: jax.Array) -> jax.Array:
+        """Turns a result of `product` into that of the call."""
+        return self._moved(values.typed_as(self.out_type, self._as_result(out)))
+
+    def product(self, x: jax.Array, w: jax.Array, **others: jax.Array) -> Product:
+        """What the call runs if the weight is not frozen."""
         # Unlike `jnp.matmul`, an equation keeps the precision of a weakly typed operand.
         x, w = (lax.convert_element_type(each, each.dtype) for each in (x, w))
         x_axes, w_axes, order = self.x_axes, self.w_axes, self._weight_last()
         sharding = select_axes(self.out_sharding, order)
-        options = dataclasses.replace(self._options(), out_sharding=sharding)
+        options = dataclasses.replace(self.options(), out_sharding=sharding)
         is_batch = self.recipe and size_of(w.shape, w_axes.batch) != 1
         if w_axes.groups or (is_batch and not stacks.may_be_sharded(x, w)):
             w, labels = _as_stack(w, w_axes)
             rows = _as_matrix(x, x_axes.batch + x_axes.free, x_axes.summed)
             sizes = others.get("sizes", jnp.full(len(w), size_of(x.shape, x_axes.free)))
-            return self._as_result(stacks.multiply_groups(rows, w, sizes, options, labels))
+            return stacks.group_product(rows, w, sizes, options, labels)
 
         unused = unused_labels()
         counts = map(len, (x_axes.batch, x_axes.free, x_axes.summed, w_axes.free))
@@ -97,7 +107,13 @@ class Multiply:
         if "c" in others:
             c = others["c"].reshape(self.out_type.shape).transpose(order)
             operands["c"] = Labelled(c, batch + m + n)
-        return self._as_result(run(make_product(operands, batch + m + n, options))[0])
+        product = make_product(operands, batch + m + n, options)
+        if not self.gate:
+            return product
+        # `x` only carries the derivative. See `_fp8/gated.py`.
+        up, gate = (lax.stop_gradient(others[name]).reshape(x.shape) for name in ("x_up", "x_gate"))
+        product = product.with_operands_like("a", a_up=up, a_gate=gate)
+        return product.with_problem(hidden_activation=self.gate)
 
     def _with_view(self, x: jax.Array, view: View, others: dict[str, jax.Array]) -> jax.Array:
         """Raises `NoLayout` if the product's axes do not run along the stored matrices."""
@@ -126,7 +142,7 @@ class Multiply:
         )
         x = x.reshape([size(leading), *row_shape, size(k)])
 
-        options, bias = self._options(), others.get("bias")
+        options, bias = self.options(), others.get("bias")
         bias = None if bias is None else bias.reshape(_lengths(free))
         to_sum = [i for i, f in enumerate(stack) if f in summed]
         # The epilogue must wait if several matrices make up K, or share the bias between them.
@@ -145,6 +161,11 @@ class Multiply:
             out = out if bias is None else out + lax.broadcast_to_rank(bias.astype(wide), out.ndim)
             out = (self.activation(out) if self.activation else out).astype(self.out_type.dtype)
         return self._as_result(out)
+
+    def _moved(self, out: jax.Array) -> jax.Array:
+        for name, argument in self.moves:
+            out = getattr(out, name)(argument)
+        return out
 
     def _weight_last(self) -> list[int]:
         """The result's axes, in the order that they would have with the weight on the right."""

@@ -54,16 +54,21 @@ class Site:
         weights: The inputs that `call` gets as a `View` if they are frozen.
         reason: Why it does not run with the recipe as given.
         is_faster: What it has absorbed makes it faster than XLA, even without a recipe.
+        is_replaced: It runs in this library even if no pass makes it faster.
+        exposed: Inner values that another site reads. If there are any, `call` gives a tuple of
+            the result and these.
     """
 
     product: Product
     origin: Origin
     nodes: tuple[Node, ...]
-    call: Callable[..., jax.Array]
+    call: Callable[..., Any]
     arrays: Mapping[str, Value]
     weights: Mapping[str, Value]
     reason: Reason | None = None
     is_faster: bool = False
+    is_replaced: bool = False
+    exposed: tuple[Value, ...] = ()
 
     @property
     def result(self) -> Value:
@@ -88,6 +93,11 @@ class Site:
         return dataclasses.replace(
             self, nodes=self.nodes + nodes, call=call, arrays={**self.arrays, **arrays}
         )
+
+
+def with_changes(sites: list[Site], changes: Mapping[Node, Site | None]) -> list[Site]:
+    """Replaces some sites, each known by its first node. `None` is for one that another took in."""
+    return [new for site in sites if (new := changes.get(site.nodes[0], site))]
 
 
 def find_sites(graph: Graph, origins: Origins) -> tuple[list[Site], dict[Node, Reason]]:

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 
 from jax_ltgemm._api.linear import Layer, apply_layer
 from jax_ltgemm._api.options import Options
+from jax_ltgemm._api.product import Product
 from jax_ltgemm._api.ragged_dot import ragged_product, run_ragged
 from jax_ltgemm._convert import reasons
 from jax_ltgemm._convert.view import View
@@ -47,12 +48,12 @@ def multiply(
         return (_in_place if in_place else _on_a_copy)(is_transposed, options, x, bias, view, sizes)
 
 
-def multiply_groups(
+def group_product(
     rows: jax.Array, w: Weight, sizes: jax.Array, options: Options, labels: str = "ekn"
-) -> jax.Array:
+) -> Product:
     sizes = meshes.gather(Labelled(sizes, "g"), "g").array
     bounds = bounds_of(sizes, rows.shape[0], None, w.shape[0])
-    return run_ragged(ragged_product(rows, w, bounds, options, labels))
+    return ragged_product(rows, w, bounds, options, labels)
 
 
 def may_be_sharded(*trees: Any) -> bool:
@@ -94,7 +95,7 @@ def _on_a_copy(
         return dense(x[0], jax.tree.map(lambda leaf: leaf.squeeze(0), weight))
     if sizes is None and may_be_sharded(x, weight):
         return jax.vmap(dense)(x, weight)  # A grouped product cannot shard its stack.
-    return multiply_groups(_as_rows(x), weight, _sizes(x, sizes), options)
+    return run_ragged(group_product(_as_rows(x), weight, _sizes(x, sizes), options))
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))

@@ -17,6 +17,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.custom_derivatives import SymbolicZero
 from jax.interpreters import ad
 
 from jax_ltgemm._core import reference
@@ -131,6 +132,23 @@ def activation_jvp(
 @functools.partial(jax.checkpoint, static_argnums=0, prevent_cse=False)
 def _activation_tangent(activation: Activation, tangent: jax.Array, saved: jax.Array) -> jax.Array:
     return activation.times_derivative(tangent, saved)
+
+
+def is_zero(tangents: Any) -> bool:
+    return all(isinstance(leaf, SymbolicZero) for leaf in jax.tree.leaves(tangents))
+
+
+def jvp_of_nonzero(
+    function: Callable[..., Any], primals: Sequence[Any], tangents: Sequence[Any]
+) -> tuple[Any, Any]:
+    """`jax.jvp` that treats the leaves whose tangent is a symbolic zero as constants."""
+    leaves, tree = jax.tree.flatten(primals)
+    nonzero = {i: t for i, t in enumerate(jax.tree.leaves(tangents)) if not is_zero(t)}
+
+    def of_varied(varied: dict[int, jax.Array]) -> Any:
+        return function(*jax.tree.unflatten(tree, (varied.get(i, x) for i, x in enumerate(leaves))))
+
+    return jax.jvp(of_varied, [{i: leaves[i] for i in nonzero}], [nonzero])
 
 
 def transpose(

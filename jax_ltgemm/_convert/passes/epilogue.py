@@ -9,10 +9,8 @@ Casts, transposes and reshapes may stand anywhere between, and each term may be 
 
 import dataclasses
 import math
-from collections.abc import Callable, Container
+from collections.abc import Container
 from typing import Any
-
-import jax
 
 from jax_ltgemm._convert.equations import PRODUCTS
 from jax_ltgemm._convert.graph import Node, Value
@@ -36,20 +34,6 @@ def fuse_epilogues(sites: list[Site]) -> list[Site]:
         fused.append(_Chain(site).fuse(taken) if is_bare else site)
         taken.update(fused[-1].nodes)
     return fused
-
-
-@dataclasses.dataclass(frozen=True)
-class _Rearranged:
-    """A call, and then transposes and reshapes, each with its permutation or shape."""
-
-    call: Callable[..., jax.Array]
-    moves: tuple[tuple[str, tuple[Any, ...]], ...]
-
-    def __call__(self, **inputs: Any) -> jax.Array:
-        out = self.call(**inputs)
-        for name, argument in self.moves:
-            out = getattr(out, name)(argument)
-        return out
 
 
 class _Chain:
@@ -79,11 +63,9 @@ class _Chain:
         return best
 
     def _as_site(self) -> Site:
-        call = dataclasses.replace(
-            self.call, out_type=self.call.out_type.update(dtype=self.value.aval.dtype)
-        )
-        whole = _Rearranged(call, tuple(self.moves)) if self.moves else call
-        site = self.site.absorbing(*self.nodes, call=whole, **self.addends)
+        out_type = self.call.out_type.update(dtype=self.value.aval.dtype)
+        call = dataclasses.replace(self.call, out_type=out_type, moves=tuple(self.moves))
+        site = self.site.absorbing(*self.nodes, call=call, **self.addends)
         return dataclasses.replace(site, is_faster=self._beats_xla())
 
     def _is_plain(self, *values: Value) -> bool:
