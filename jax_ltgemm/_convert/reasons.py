@@ -56,6 +56,11 @@ def notes_in(name_stack: str) -> list[str]:
     return [Reason[name.upper()].value for name in dict.fromkeys(_NOTED.findall(name_stack))]
 
 
+def within_left_alone(name_stack: str) -> str:
+    """The names after the innermost `left_alone`."""
+    return _LEFT.split(name_stack)[-1]
+
+
 def without_scopes(name_stack: str) -> str:
     return _NOTED.sub("", _LEFT.sub("", name_stack))
 

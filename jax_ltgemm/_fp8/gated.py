@@ -9,6 +9,7 @@ Both projections share one tangent, so one pass quantises both cotangents, and t
 products for the gradient of `a` takes the first as its `c`.
 """
 
+import dataclasses
 import functools
 from collections.abc import Container, Sequence
 
@@ -51,5 +52,6 @@ def _forward(
     quantize = functools.partial(passes.quantize_operand, recipe, problem, operands)
     a = quantize("a", save="b" in has_tangent or "b_gate" in has_tangent)
     weights = {name: quantize(name, save="a" in has_tangent) for name in ("b", "b_gate")}
-    up, gate = (passes.forward(recipe, problem, a, b)[0] for b in weights.values())
+    plain = dataclasses.replace(problem, hidden_activation=None)
+    up, gate = (passes.forward(recipe, plain, a, b)[0] for b in weights.values())
     return [*apply_gate(problem.hidden_activation, [up, gate]), up, gate], a, weights

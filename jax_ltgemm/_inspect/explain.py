@@ -116,7 +116,8 @@ def _record_of(op: Any, scope: str) -> Record | None:
         reason = "; ".join(filter(None, [*reasons.notes_in(scope), record.reason]))
         return dataclasses.replace(record, reason=reason, scope=_shorten(scope))
     # Where XLA runs one of our own products, its dot lies in our scope and has a record already.
-    left = None if _OWN_NAMES.search(scope) else reasons.describe(op, scope)
+    is_ours = _OWN_NAMES.search(reasons.within_left_alone(scope))
+    left = None if is_ours else reasons.describe(op, scope)
     return left and dataclasses.replace(left, scope=_shorten(scope.rpartition("/")[0]))
 
 

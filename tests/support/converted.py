@@ -36,6 +36,35 @@ def notes(fn, *args):
     return [x for x in reasons if x.startswith(("left alone", "dequantises"))]
 
 
+def saved_types(fn, *args):
+    """The types of the arrays that the backward pass needs, such as `"bfloat16[4, 8]"`."""
+    saved = jax.eval_shape(lambda *args: jax.tree.leaves(jax.vjp(fn, *args)[1]), *args)
+    return sorted(f"{x.dtype}{list(x.shape)}" for x in saved if x.size > 1)
+
+
+def with_gradients(fn, *args):
+    """The result alone, the result under differentiation, and the gradients of its sum."""
+
+    def run(*args):
+        out, backward = jax.vjp(fn, *args)
+        return jax.tree.leaves((fn(*args), out, backward(jnp.ones_like(out))))
+
+    return jax.jit(run)(*args)
+
+
+def derivatives(fn, *args):
+    """Under `vmap`, a scalar of the result and its first two derivatives as all arguments grow."""
+
+    def along(factor):
+        return jnp.sin(fn(*jax.tree.map(lambda x: x * factor, args))).sum()
+
+    def at(factor):
+        return along(factor), jax.jacfwd(along)(factor), jax.hessian(along)(factor)
+
+    with jax.default_matmul_precision("highest"):
+        return jax.jit(jax.vmap(at))(np.float32([0.5, 1]))
+
+
 def assert_same(found, want):
     """The same structure, types, weak types and values."""
     assert jax.tree.structure(found) == jax.tree.structure(want)

@@ -1,7 +1,7 @@
 """Small random programs of products and elementwise work, for the passes of `convert`.
 
 A program is a list of blocks, each of which maps `x[ROWS, WIDTH]` to an array of that shape. A new
-pass adds the patterns that it fuses, and their near misses, to `AFTER` or `BLOCKS`.
+pass adds the patterns that it fuses, and their near misses, to `AFTER`, `LAYERS` or `BLOCKS`.
 """
 
 import functools
@@ -38,6 +38,57 @@ PRODUCTS = {
     "grouped": lambda x, w: lax.ragged_dot(x, jnp.expand_dims(w, 0), jnp.array([ROWS - 3])),
 }
 
+
+def _gated_experts(x, w, other_sizes=False):
+    sizes, stack = jnp.array([5, ROWS - 7]), w.reshape(2, -1, WIDTH)
+    gate = lax.ragged_dot(x[:, :8], stack, sizes[::-1] if other_sizes else sizes)
+    return jax.nn.silu(gate) * lax.ragged_dot(x[:, :8], w.T.reshape(stack.shape), sizes)
+
+
+def _gated_halves(z, cut):
+    gate, up = cut(z)
+    return jnp.tile(jax.nn.silu(gate) * up, (ROWS // len(up), WIDTH // up.shape[1]))
+
+
+def _gate_and_more(x, w, pick):
+    gate, up = x @ w, x @ w.T
+    factor = jax.nn.gelu(gate)
+    return factor * up + pick(gate, factor, up)
+
+
+# Several products with work between them. They take what `PRODUCTS` take.
+LAYERS = {
+    "gate first": lambda x, w: jax.nn.silu(x @ w) * (x @ w.T),
+    "gate last": lambda x, w: (x @ w) * jax.nn.gelu(x @ w.T),
+    "gate of mapped rows": lambda x, w: jax.vmap(lambda x: jax.nn.relu(w @ x) * (w.T @ x))(x),
+    "gate, weights first": lambda x, w: jax.nn.silu(w @ x) * (w.T @ x),
+    "gated experts": _gated_experts,
+    "split": lambda x, w: _gated_halves(x @ w, lambda z: jnp.split(z, 2, 1)),
+    "slices": lambda x, w: _gated_halves(x @ w, lambda z: (z[:, 8:], z[:, :8])),
+    "interleaved": lambda x, w: _gated_halves(
+        x @ w, lambda z: [lax.slice_in_dim(z, i, None, 2, 1) for i in (0, 1)]
+    ),
+    "unstacked": lambda x, w: _gated_halves(
+        jnp.einsum("td,dgh->tgh", x, w.reshape(WIDTH, 2, -1)), lambda z: jnp.unstack(z, axis=1)
+    ),
+    "two layers": lambda x, w: jax.nn.gelu(x @ w) @ w.T,
+    "two layers, transposed": lambda x, w: w @ jax.nn.gelu((x @ w).T + x[0][:, None]),
+    # Near misses.
+    "gate of two inputs": lambda x, w: jax.nn.silu(x @ w) * (x.T @ w),
+    "gate of other axes": lambda x, w: jax.nn.silu(x @ w) * jnp.einsum("td,nd->tn", x, w),
+    "gate with a stopped input": lambda x, w: jax.nn.silu(lax.stop_gradient(x) @ w) * (x @ w.T),
+    "stopped gate": lambda x, w: lax.stop_gradient(jax.nn.silu(x @ w)) * (x @ w.T),
+    "gate with erf": lambda x, w: jax.nn.gelu(x @ w, approximate=False) * (x @ w.T),
+    "shared gate": functools.partial(_gate_and_more, pick=lambda gate, factor, up: gate),
+    "shared factor": functools.partial(_gate_and_more, pick=lambda gate, factor, up: factor),
+    "shared projection": functools.partial(_gate_and_more, pick=lambda gate, factor, up: up),
+    "experts of other sizes": functools.partial(_gated_experts, other_sizes=True),
+    "halves of the rows": lambda x, w: _gated_halves(x @ w, lambda z: jnp.split(z, 2)),
+    "quarters": lambda x, w: _gated_halves(x @ w, lambda z: jnp.split(z, 4, 1)[1:3]),
+    "shared hidden layer": lambda x, w: (hidden := jax.nn.gelu(x @ w)) @ w.T + hidden,
+}
+FUSABLE_LAYERS = list(LAYERS)[: list(LAYERS).index("gate of two inputs")]
+
 # Each takes the value so far, a vector, and an earlier value of the program.
 AFTER = {
     "bias": lambda z, b, earlier: z + b[None],
@@ -73,6 +124,9 @@ BLOCKS = {
     "scan": lambda layer, params, x: lax.scan(lambda x, _: (layer(params, x), None), x, length=2)[
         0
     ],
+    "scan of normed layers": lambda layer, params, x: lax.scan(
+        lambda x, _: (x + layer(params, jax.nn.standardize(x)), None), x, length=2
+    )[0],
     "cond": lambda layer, params, x: lax.cond(jnp.isnan(x[0, 0]), lambda _, x: x, layer, params, x),
 }
 
@@ -87,7 +141,8 @@ def random_program(seed):
             after = [
                 rng.choice(rng.choice([_FUSABLE, list(AFTER)])) for _ in range(rng.randint(1, 4))
             ]
-            steps += [rng.choice(["matmul", rng.choice(list(PRODUCTS))]), *after]
+            kinds = ["matmul"], list(PRODUCTS), FUSABLE_LAYERS, list(LAYERS)
+            steps += [rng.choice(rng.choice(kinds)), *after]
         # Each step may read an earlier value, and one of those may also be part of the result.
         reading = [(name, rng.randint(0, index)) for index, name in enumerate(steps)]
         return reading, rng.randint(0, 8)
@@ -105,8 +160,6 @@ def random_program(seed):
 def _layer(steps, also, params, x):
     (w, b), values = params, [x]
     for name, earlier in steps:
-        z = values[-1]
-        values.append(
-            PRODUCTS[name](z, w) if name in PRODUCTS else AFTER[name](z, b, values[earlier])
-        )
+        z, multiply = values[-1], (PRODUCTS | LAYERS).get(name)
+        values.append(multiply(z, w) if multiply else AFTER[name](z, b, values[earlier]))
     return values[-1] - values[also] / 2 if also < len(steps) else values[-1]

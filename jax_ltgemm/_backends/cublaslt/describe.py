@@ -20,6 +20,9 @@ def describe(plan: Plan) -> Record:
     m, n, k, batch = matrix_sizes(plan.layout, plan.operands)
     steps = _epilogue_steps(plan)
     fused = tuple(step for step in steps if fusion.complete or step in fusion.applied)
+    is_quantized = "a_scale" in plan.given_operands and problem.purpose is not Purpose.GRADIENT
+    if is_quantized and problem.hidden_activation:
+        fused = "a_gate", problem.hidden_activation.name, *fused  # The quantiser applied them.
     lengths = zip("mnk", (m, n, k), plan.call.shape, strict=True)
     padded = {name: full for name, length, full in lengths if full != length}
     transposed = _transposed(plan)

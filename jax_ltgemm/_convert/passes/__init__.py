@@ -7,6 +7,10 @@ a node only if no other site has, and a value that it hides must have no other u
 from collections.abc import Callable
 
 from jax_ltgemm._convert.passes.epilogue import fuse_epilogues
+from jax_ltgemm._convert.passes.gate import fuse_gates
 from jax_ltgemm._convert.sites import Site
 
-PASSES: tuple[Callable[[list[Site]], list[Site]], ...] = (fuse_epilogues,)
+PASSES: tuple[Callable[[list[Site]], list[Site]], ...] = (
+    fuse_gates,
+    fuse_epilogues,
+)
