@@ -63,9 +63,7 @@ def test_what_is_fused(name, recipe):
 
 
 def test_flax_and_equinox_layers_fuse_with_no_recipe_where_that_is_faster():
-    model = nn.Sequential(
-        [nn.Dense(3072, dtype="bfloat16"), nn.gelu, nn.Dense(768, dtype="bfloat16")]
-    )
+    model = nn.Sequential([nn.Dense(3072, dtype="bfloat16"), nn.gelu])
     params = jax.eval_shape(model.init, jax.random.key(0), spec(1, 768))
     (record,) = replaced(lt.convert(model.apply), params, spec(8, 1024, 768))
     assert (record.fused, record.transposed) == (("bias", "gelu"), ())

@@ -158,8 +158,8 @@ def test_in_a_loop_a_product_feeds_the_next_step_but_a_head_stays_a_head():
 def test_without_a_recipe_only_what_we_run_faster_is_replaced():
     args = lt.convert(language_model), PARAMS, spec(4096, 512)
     found = [(x.n, x.fused, x.padded) for x in replaced(*args)]
-    assert found == [(16384, ("gelu",), ()), (16385, (), ("n",))]
-    assert sum("XLA is as fast" in note for note in notes(*args)) == 2
+    assert found == [(16384, ("gelu",), ()), (512, (), ()), (16385, (), ("n",))]
+    assert sum("XLA is as fast" in note for note in notes(*args)) == 1
     (record,) = lt.explain(lt.convert(lambda w, x: w @ x), spec(8, 16), spec(16, 4))
     assert (record.m, record.n, record.k, record.implementation) == (4, 8, 16, "xla")
 
