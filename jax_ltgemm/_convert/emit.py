@@ -17,6 +17,7 @@ from jax_ltgemm._convert import constructs, reasons, rules, values
 from jax_ltgemm._convert.equations import Equation, bind, name_of
 from jax_ltgemm._convert.layout import NoLayout
 from jax_ltgemm._convert.moves import is_move
+from jax_ltgemm._convert.passes import recompute
 from jax_ltgemm._convert.plan import Enter, Leave, Plan, Replace, Resume, Skip, Step
 from jax_ltgemm._convert.values import as_array
 from jax_ltgemm._convert.view import View
@@ -156,7 +157,8 @@ class Emitter:
             return carry.strip(results[:count]), _as_arrays(results[count:], stacked, "a result")
 
         arrays = [None if isinstance(x, View) else x for x in stacks]
-        state, stacked = lax.scan(body, carry.first, (indices, arrays), **options)
+        step_of_scan = recompute.saving_costly_results(body) if step.recomputes else body
+        state, stacked = lax.scan(step_of_scan, carry.first, (indices, arrays), **options)
         return [*state, *stacked]
 
     def _while(self, eqn: Equation, step: Enter, operands: list[Value]) -> Sequence[Value]:

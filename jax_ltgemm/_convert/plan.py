@@ -1,7 +1,7 @@
 """Runs the stages between tracing and emitting, and writes their decisions down as a `Plan`."""
 
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from jax_ltgemm._api.deferred import call_p
@@ -10,6 +10,7 @@ from jax_ltgemm._convert.constructs import RULES
 from jax_ltgemm._convert.equations import PRODUCTS
 from jax_ltgemm._convert.graph import Graph, Node, build_graph
 from jax_ltgemm._convert.origins import Origin, Origins, follow_weights
+from jax_ltgemm._convert.passes import recompute
 from jax_ltgemm._convert.policy import Policy
 from jax_ltgemm._convert.reasons import Reason
 from jax_ltgemm._convert.sites import Site, find_sites
@@ -58,10 +59,12 @@ class Enter:
 
     Attributes:
         replan: Plans a program with the same inputs, and more results.
+        recomputes: It is a scan whose backward pass is to recompute the cheap work.
     """
 
     bodies: tuple[tuple[Any, "Plan"], ...]
     replan: Callable[[Any], "Plan"] = dataclasses.field(compare=False)
+    recomputes: bool
 
 
 Step = Replace | Skip | Resume | Leave | Enter
@@ -97,6 +100,7 @@ def make_plan(analysis: Analysis, policy: Policy) -> tuple[Plan, bool]:
         for site in sites
         if site.reason is not Reason.NOT_PICKED
     ]
+    scans = recompute.choose_scans(sites) if policy.fuse else set()
     for fuse in passes.PASSES if policy.fuse else ():
         sites = fuse(sites)
 
@@ -106,7 +110,7 @@ def make_plan(analysis: Analysis, policy: Policy) -> tuple[Plan, bool]:
             steps[site.nodes[0]] = Leave(reason, site.side == 0)
         else:
             steps |= dict.fromkeys(site.nodes, Skip()) | {site.nodes[-1]: _replace(site)}
-    return _Writer(analysis, policy, steps).plan_of(analysis.graph), is_any_picked
+    return _Writer(analysis, policy, steps, scans).plan_of(analysis.graph), is_any_picked
 
 
 def _replace(site: Site) -> Replace:
@@ -123,6 +127,7 @@ class _Writer(NamedTuple):
     analysis: Analysis
     policy: Policy
     steps: Mapping[Node, Step]
+    recomputing: Container[Node]
 
     def plan_of(self, graph: Graph) -> Plan:
         return tuple((node.index, step) for node in graph.nodes if (step := self._step(node)))
@@ -135,7 +140,8 @@ class _Writer(NamedTuple):
         plans = list(map(self.plan_of, node.bodies))
         steps = [step for plan in plans for _, step in plan]
         weights = list(map(self.analysis.origins.get, node.operands))
-        if not any(origin and origin.is_frozen for origin in weights):
+        recomputes = node in self.recomputing
+        if not (recomputes or any(origin and origin.is_frozen for origin in weights)):
             if not steps:
                 return None
             # With nothing to replace, the construct is entered only to tell reasons apart.
@@ -152,7 +158,7 @@ class _Writer(NamedTuple):
             return make_plan(inner._replace(sites=sites, roles=known_roles), policy)[0]
 
         programs = (body.program for body in node.bodies)
-        return Enter(tuple(zip(programs, plans, strict=True)), replan)
+        return Enter(tuple(zip(programs, plans, strict=True)), replan, recomputes)
 
 
 def _inside(scope: str, site: Site) -> Site:

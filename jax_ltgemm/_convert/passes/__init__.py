@@ -1,7 +1,8 @@
 """The passes of `convert`, in the order in which they run.
 
 A pass takes all the program's sites, and returns sites that compute the same values. It may absorb
-a node only if no other site has, and a value that it hides must have no other user.
+a node only if no other site has, and a value that it hides must have no other user. `recompute`
+is apart from these: it changes no site, but picks scans.
 """
 
 from collections.abc import Callable
