@@ -22,6 +22,7 @@ from benchmarks import (
     steps,
     timing,
     training,
+    whole_steps,
 )
 from jax_ltgemm._backends.devices import current_device
 
@@ -31,14 +32,16 @@ TABLES = {
     "decoding": serving.report_steps,
     "conversion": conversion.report,
 }
-PARTS = ["races", "steps", *TABLES, "sweep", "lowering", "longevity"]
+PARTS = ["models", "races", "steps", *TABLES, "sweep", "lowering", "longevity"]
 
 
 def main() -> None:
     installed = ["xla", "torch"] if importlib.util.find_spec("torch") else ["xla"]
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS, help="default: all")
-    parser.add_argument("--match", default="", help="run the races and steps with this in the name")
+    parser.add_argument(
+        "--match", default="", help="pick models, races and steps by part of a name"
+    )
     parser.add_argument(
         "--step",
         type=int,
@@ -53,12 +56,13 @@ def main() -> None:
     parser.add_argument("--out", type=Path, default=Path("benchmarks/results"))
     args = parser.parse_args()
 
-    chosen_races, chosen_steps = (
+    named = {"models": whole_steps.CASES, "races": races.RACES, "steps": steps.STEPS}
+    chosen_models, chosen_races, chosen_steps = (
         [each for each in listed if args.match in each.name and part in args.only]
-        for part, listed in (("races", races.RACES), ("steps", steps.STEPS))
+        for part, listed in named.items()
     )
-    if args.match and not (chosen_races or chosen_steps):
-        parser.error(f"no race or step to be run has {args.match!r} in its name")
+    if args.match and not (chosen_models or chosen_races or chosen_steps):
+        parser.error(f"no model, race or step to be run has {args.match!r} in its name")
     if "lowering" in args.only:
         print(lowering.report())
         print(conversion.lowering_report())
@@ -79,19 +83,25 @@ def main() -> None:
             print(report.row(results[-1]), flush=True)
         return results
 
+    def write_table(part: str, lines: Iterable[str]) -> None:
+        print()
+        with (args.out / f"{part}.md").open("w") as file:
+            print(f"{setting}\n", file=file)
+            for line in lines:
+                print(line, flush=True)
+                print(line, file=file, flush=True)
+
     print(setting)
+    if chosen_models:  # First, as they need most of the GPU's memory in one piece.
+        whole_steps.reserve_memory()
+        write_table("models", whole_steps.report(chosen_models, args.profile, args.out))
     if "longevity" in args.only:
         print()
         for line in longevity.report():
             print(line, flush=True)
     for part, lines_of in TABLES.items():
         if part in args.only:
-            lines = [setting, ""]
-            print()
-            for line in lines_of(args.peers, args.profile):
-                lines.append(line)
-                print(line, flush=True)
-            (args.out / f"{part}.md").write_text("\n".join(lines) + "\n")
+            write_table(part, lines_of(args.peers, args.profile))
     raced = run_all(chosen_races, rounds=7, seconds=0.04) if chosen_races else []
     if raced:
         report.write_races(raced, setting, args.out)

@@ -14,7 +14,7 @@ import numpy as np
 from jax import lax
 
 import jax_ltgemm as lt
-from benchmarks import models
+from benchmarks import language_models, models
 from benchmarks.common import check, jitted, medians, normal, profile_rows
 from benchmarks.contestants import Contestant
 from benchmarks.races import BF16, F32
@@ -92,7 +92,7 @@ def training_rows(
 ) -> Iterator[str]:
     x, cotangent = (normal(seed, (*tokens, block.width)) for seed in (0, 1))
     arguments = _weights(block), x, cotangent
-    plain = functools.partial(_layer, jnp.einsum, _attend)
+    plain = functools.partial(_layer, jnp.einsum, language_models.attend)
     layers = {"XLA": plain} | {str(recipe): lt.convert(plain, recipe) for recipe in targets}
     layers |= {f"unfused {x}": lt.convert(plain, x, fuse=False) for x in targets if x}
     steps = {name: jitted(functools.partial(_step, f), *arguments) for name, f in layers.items()}
@@ -195,11 +195,6 @@ def _layer(product: Callable[..., jax.Array], attend: Any, w: Weights, x: jax.Ar
 def _linear(block: Block, recipe: str | None, subscripts: str, x: jax.Array, w: Any) -> jax.Array:
     y = lt.linear(lax.collapse(x, 2), w, recipe=recipe)
     return y.reshape(*y.shape[:2], -1, block.head) if subscripts.endswith("nh") else y
-
-
-def _attend(q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
-    implementation: Any = "cudnn" if jax.default_backend() == "gpu" else "xla"
-    return jax.nn.dot_product_attention(q, k, v, is_causal=True, implementation=implementation)
 
 
 def _mix(q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:

@@ -35,10 +35,12 @@ def _ratio(result: Result, peer: str | None, target: float | None) -> str:
     return against_target(result.ratio(peer), target)
 
 
-def against_target(ratio: float, target: float | None) -> str:
+def against_target(ratio: float, target: float | None, is_limit: bool = False) -> str:
+    """The target is the least that the ratio should be, or with `is_limit` the most."""
     if target is None:
         return f"{ratio:.2f}"
-    return f"{ratio:.2f} ({target}{', **missed**' if ratio < target else ''})"
+    is_missed = ratio > target if is_limit else ratio < target
+    return f"{ratio:.2f} ({target}{', **missed**' if is_missed else ''})"
 
 
 def row(result: Result) -> str:
