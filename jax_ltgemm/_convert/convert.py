@@ -62,7 +62,9 @@ def convert(
             the arguments as a string, `scope`, `m`, `n`, `k`, `batch` and `dtype`. With `None`, a
             recipe spares output heads, routers, low-rank adapters and products with `n` or `k`
             below 512. Of the products that get no recipe, XLA keeps those that it runs as fast.
-        fuse: Whether a product takes in the bias, the residual and the activation that follow it.
+        fuse: Whether products take in what surrounds them: a bias, a residual, an activation, the
+            gate of a gated MLP, and a second layer after GELU. A `scan` with no checkpoint then
+            also recomputes its cheap work in the backward pass. Only roundings change.
 
     Warns:
         UserWarning: If no product is picked, or if `fn` is itself a model that holds arrays.
