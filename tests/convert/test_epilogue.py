@@ -9,7 +9,15 @@ import pytest
 from jax import lax
 
 import jax_ltgemm as lt
-from tests.support.converted import everything, normal, relative_error, replaced, spec
+from tests.support.converted import (
+    everything,
+    normal,
+    relative_error,
+    replaced,
+    saved_types,
+    spec,
+    with_gradients,
+)
 
 straight_through = jax.custom_jvp(jax.nn.relu)
 straight_through.defjvp(lambda primals, tangents: (jax.nn.relu(*primals), *tangents))
@@ -125,3 +133,19 @@ def test_under_a_recipe_fusing_changes_only_roundings(way, recipe):
 
     for found, want in zip(with_gradients(True), with_gradients(False), strict=True):
         assert relative_error(found, want) < 5e-3
+
+
+def test_in_fp8_training_xla_applies_gelu_so_that_the_bias_stays_fused():
+    def fn(params, x):
+        return jax.nn.gelu(x @ params[0] + params[1][None])
+
+    arrays = (normal(128, 64, deviation=0.1), normal(64)), normal(128, 128)
+    args = jax.tree.map(lambda x: x.astype(jnp.bfloat16), arrays)
+    fused, plain = (lt.convert(fn, "fp8_row", where=everything, fuse=x) for x in (True, False))
+    (record,) = lt.explain(lambda *args: jax.vjp(fused, *args), *args)
+    assert record.fused == ("a_scale", "b_scale", "bias")
+    assert [x for x in saved_types(fused, *args) if "128, 64]" in x and "float8" not in x] == [
+        "bfloat16[128, 64]"
+    ]
+    for pair in zip(with_gradients(fused, *args), with_gradients(plain, *args), strict=True):
+        assert relative_error(*pair) < 0.03

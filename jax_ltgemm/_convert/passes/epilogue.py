@@ -8,10 +8,14 @@ Casts, transposes and reshapes may stand anywhere between, and each term may be 
 """
 
 import dataclasses
+import functools
 import math
-from collections.abc import Container
+from collections.abc import Container, Sequence
 from typing import Any
 
+import jax
+
+from jax_ltgemm._api.custom_activation import saving_little
 from jax_ltgemm._convert.equations import PRODUCTS
 from jax_ltgemm._convert.graph import Node, Value
 from jax_ltgemm._convert.patterns import match_activation
@@ -19,7 +23,8 @@ from jax_ltgemm._convert.policy import is_misaligned
 from jax_ltgemm._convert.products import Multiply
 from jax_ltgemm._convert.sites import Site
 from jax_ltgemm._core.activations import Activation
-from jax_ltgemm._core.dtypes import F32, SIXTEEN_BIT
+from jax_ltgemm._core.dtypes import BF16, F32, SIXTEEN_BIT
+from jax_ltgemm._gemm.derivatives import jvp_of_nonzero
 
 # With up to this many rows, a frozen weight runs in a kernel that fuses every activation.
 _FEW_ROWS = 32
@@ -34,6 +39,38 @@ def fuse_epilogues(sites: list[Site]) -> list[Site]:
         fused.append(_Chain(site).fuse(taken) if is_bare else site)
         taken.update(fused[-1].nodes)
     return fused
+
+
+@dataclasses.dataclass(frozen=True)
+class _ActivatedApartInTraining:
+    """Under differentiation, XLA applies the activation, so that the rest can stay fused."""
+
+    call: Multiply
+
+    def __call__(self, **inputs: jax.Array) -> jax.Array:
+        return _activated(self.call, inputs)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _activated(call: Multiply, inputs: dict[str, jax.Array]) -> jax.Array:
+    return call(**inputs)
+
+
+@functools.partial(_activated.defjvp, symbolic_zeros=True)
+def _activated_jvp(call: Multiply, primals: Sequence[Any], tangents: Sequence[Any]) -> Any:
+    def apart(inputs: dict[str, jax.Array]) -> jax.Array:
+        assert call.activation
+        z = dataclasses.replace(call, activation=None)(**inputs)
+        return saving_little(call.activation, call.activation, z)
+
+    return jvp_of_nonzero(apart, primals, tangents)
+
+
+def _lacks_a_preactivation(site: Site, call: Multiply) -> bool:
+    """In FP8, cuBLASLt cannot write GELU's argument too, and would write the product in float32."""
+    is_dense = not (site.origin.is_frozen or call.w_axes.batch or call.w_axes.groups)
+    needs_it = call.activation and not call.activation.saves_result
+    return bool(call.recipe and is_dense and needs_it and call.out_type.dtype == BF16)
 
 
 class _Chain:
@@ -65,7 +102,8 @@ class _Chain:
     def _as_site(self) -> Site:
         out_type = self.call.out_type.update(dtype=self.value.aval.dtype)
         call = dataclasses.replace(self.call, out_type=out_type, moves=tuple(self.moves))
-        site = self.site.absorbing(*self.nodes, call=call, **self.addends)
+        whole = _ActivatedApartInTraining(call) if _lacks_a_preactivation(self.site, call) else call
+        site = self.site.absorbing(*self.nodes, call=whole, **self.addends)
         return dataclasses.replace(site, is_faster=self._beats_xla())
 
     def _is_plain(self, *values: Value) -> bool:
