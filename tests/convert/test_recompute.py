@@ -172,3 +172,14 @@ def test_forward_mode_higher_derivatives_and_vmap():
     both = lt.convert(scanned(layer)), scanned(layer)
     found, want = (derivatives(fn, WEIGHTS, normal(ROWS, WIDTH)) for fn in both)
     np.testing.assert_allclose(found, want, rtol=1e-4)
+
+
+@pytest.mark.parametrize("is_manual", [False, True], ids=["explicit", "manual"])
+def test_a_fused_activation_is_recomputed_on_a_mesh(is_manual):
+    mesh, fn = meshes.mesh_of(meshes.EXPLICIT), scanned(layer)
+    want = with_gradients(fn, *ARGS)
+    *w, x = meshes.put(mesh, [*WEIGHTS, ARGS[1]], [P(), P(), P("x")])
+    if is_manual:
+        fn = jax.shard_map(fn, mesh=mesh, in_specs=(P(), P("x")), out_specs=P("x"))
+    with jax.set_mesh(mesh):
+        assert relative_error(with_gradients(lt.convert(fn, where=everything), w, x), want) < 0.02
