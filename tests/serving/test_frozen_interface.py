@@ -22,6 +22,13 @@ from tests.support.packed_oracle import packed, quantized
 assert_close = functools.partial(np.testing.assert_allclose, rtol=0, atol=2e-4)
 
 
+@pytest.fixture(autouse=True)
+def full_precision():
+    """By default, a GPU rounds float32 operands to TF32."""
+    with jax.default_matmul_precision("highest"):
+        yield
+
+
 def normal(*shape):
     return np.random.default_rng(0).normal(size=shape).astype(np.float32)
 
