@@ -11,8 +11,8 @@
 //   - One loads the operands with TMA, in stages of 128 bytes of K, and one loads any block scales
 //     (grouped_loads.cuh).
 //   - Two warpgroups each multiply 64 of the rows with wgmma (this file), and apply the epilogue in
-//     registers (grouped_epilogue.cuh). They have no other job, because the tensor cores are idle
-//     whenever both warpgroups are between tiles.
+//     registers (grouped_epilogue.cuh or grouped_exponentials.cuh). They have no other job, because
+//     the tensor cores are idle whenever both warpgroups are between tiles.
 //   - One stores the results (grouped_stores.cuh).
 //
 // The blocks read the groups' bounds on the device, and a group's tiles start at its first row, so
@@ -32,9 +32,11 @@
 //   SCALES, BIAS, ACTIVATION   The epilogue is ACTIVATION(sum * row_scale * column_scale + bias).
 //   PREACTIVATION              The activation's argument is stored too.
 //   GATED                      The epilogue is ACTIVATION(a @ b_gate) * (a @ b) * out_scale.
+//   EXPONENTIALS, SOFT_CAP     The epilogue is that of an output head; it caps the logits.
 
 #include "kernels/grouped.h"
 #include "kernels/grouped_epilogue.cuh"
+#include "kernels/grouped_exponentials.cuh"
 #include "kernels/grouped_loads.cuh"
 #include "kernels/grouped_schedule.cuh"
 #include "kernels/grouped_stores.cuh"
@@ -196,6 +198,10 @@ __device__ void SkipStages(int stages, Stage& stage, Writer& writer) {
   writer.Finish();
 }
 
+// An `Epilogue` serves one warp in one tile. It is made before the tile is multiplied, so that its
+// reads of global memory have arrived by the time they are needed. `Prepare` runs beside the last
+// multiplies, and `Write` turns the sums into results and passes those to the writer.
+template <typename Epilogue>
 __device__ void MultiplyTiles(const Arguments& arguments, int warp) {
   TileQueue tiles;
   Stage stage;
@@ -211,7 +217,6 @@ __device__ void MultiplyTiles(const Arguments& arguments, int warp) {
       continue;
     }
     Epilogue epilogue(arguments, tile, tile.row + warp * kStoreRows);
-    const int columns = arguments.n - tile.column;
     Sums sums;
     if constexpr (PROMOTE) {
       MultiplyAndPromote(stages, warp, stage, writer, sums);
@@ -227,9 +232,7 @@ __device__ void MultiplyTiles(const Arguments& arguments, int warp) {
         tile = tiles.Pop();
       });
     }
-    epilogue.ScaleAndAddBias(sums);
-    if constexpr (PREACTIVATION) writer.Write(sums);
-    writer.Begin([&](int i) { return epilogue.Activated(sums, i); }, columns);
+    epilogue.Write(sums, writer);
   }
   writer.Finish();
 }
@@ -240,6 +243,7 @@ enum Helper { kScheduler = kMultiplyingWarps, kLoader, kStorer, kScaleLoader };
 extern "C" __global__ __cluster_dims__(CLUSTER_SIZE, 1, 1)
     __launch_bounds__(kThreads,
                       1) void ltgemm_grouped(const __grid_constant__ Arguments arguments) {
+  if (EXPONENTIALS && __ldg(arguments.head.classes) < 0) return;
   // The shuffle tells the compiler that a warp's threads agree on this.
   const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
   // At the barriers of the queue and the slices, every thread arrives for itself. One arrival for a
@@ -259,7 +263,11 @@ extern "C" __global__ __cluster_dims__(CLUSTER_SIZE, 1, 1)
     if (warp == kScaleLoader && BLOCK_SCALES) LoadBlockScales(arguments);
   } else {
     RaiseRegisterLimit<232>();
-    MultiplyTiles(arguments, warp);
+    if constexpr (EXPONENTIALS) {
+      MultiplyTiles<Exponentials>(arguments, warp);
+    } else {
+      MultiplyTiles<Layer>(arguments, warp);
+    }
   }
   // A block must not exit while its partner may still signal its barriers.
   SyncCluster();

@@ -47,6 +47,14 @@ struct Result {
   char* data;  // For the rows at the end of a group, which do not fill a box.
 };
 
+// The further buffers of an output head.
+struct Head {
+  const int *labels, *classes;      // [m] and [1]
+  const float *offsets, *soft_cap;  // [m] and [1]
+  float* statistics;                // [2, tiles along n, m]
+};
+constexpr int kHeadTileColumns = 256;
+
 struct Arguments {
   TensorMap a, b, b_gate;
   Result out, preactivation;
@@ -55,6 +63,7 @@ struct Arguments {
   const float *row_scale, *out_scale;  // [m], or [groups, m] with a ragged K
   const float* a_blocks;               // [blocks of k, m]
   const float* b_blocks;               // [groups, blocks of n, blocks of k]
+  Head head;
   int groups, m, n, k;  // Each result matrix is m x n. With a ragged K, `k` is not used.
 };
 

@@ -39,15 +39,23 @@ class ColumnValues {
     return __shfl_sync(~0u, own_[column / 8], ColumnOf(FirstSumOf(column % 8)));
   }
 
+  __device__ void AddTo(Sums& sums) const {
+#pragma unroll
+    for (int column = 0; column < kSums / 2; ++column) {
+      const float value = Of(column);
+      sums[FirstSumOf(column)] += value, sums[FirstSumOf(column) + 2] += value;
+    }
+  }
+
  private:
   float own_[kTileColumns / 32];
 };
 
-// One warp's epilogue for one tile. It is made before the tile is multiplied, so that its reads of
-// global memory have arrived by the time they are needed.
-class Epilogue {
+// The epilogue of a layer: its scales, bias and activation, or its gate.
+class Layer {
  public:
-  __device__ Epilogue(const Arguments& arguments, const Tile& tile, int warp_row) {
+  __device__ Layer(const Arguments& arguments, const Tile& tile, int warp_row)
+      : columns_(arguments.n - tile.column) {
     if constexpr (SCALES || GATED) {
       const float* factors = GATED ? arguments.out_scale : arguments.row_scale;
       if constexpr (RAGGED_K) factors += (long long)tile.group * arguments.m;
@@ -69,6 +77,13 @@ class Epilogue {
     }
   }
 
+  __device__ void Write(Sums& sums, Writer& writer) const {
+    ScaleAndAddBias(sums);
+    if constexpr (PREACTIVATION) writer.Write(sums);
+    writer.Begin([&](int i) { return Activated(sums, i); }, columns_);
+  }
+
+ private:
   // Turns the sums into the activation's argument.
   __device__ void ScaleAndAddBias(Sums& sums) const {
 #pragma unroll
@@ -98,10 +113,10 @@ class Epilogue {
     }
   }
 
- private:
   // With a second result to write, the registers have no room for the scales.
   static constexpr bool kPrepares = SCALES && !PREACTIVATION;
 
+  const int columns_;  // From the tile's first to the result's edge.
   ColumnValues column_scales_, bias_;
   float row_factors_[2], own_scales_[kSums / 2];
 };

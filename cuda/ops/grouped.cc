@@ -18,6 +18,7 @@ struct GroupedCall {
   int64_t cluster_size;
   Array a, b, b_gate, bounds, bias, row_scale, column_scale, out_scale, a_blocks, b_blocks, out,
       preactivation;
+  Array labels, classes, offsets, soft_cap, statistics;  // Only an output head has these.
 
   bool RaggedK() const { return out.rank == 3; }
   bool InSlabs() const { return RaggedK() && a.type->bytes == 1; }
@@ -36,6 +37,11 @@ constexpr NamedArray<GroupedCall> kBuffers[] = {
     {"b_blocks", &GroupedCall::b_blocks},
     {"out", &GroupedCall::out},
     {"preactivation", &GroupedCall::preactivation},
+    {"labels", &GroupedCall::labels},
+    {"classes", &GroupedCall::classes},
+    {"offsets", &GroupedCall::offsets},
+    {"soft_cap", &GroupedCall::soft_cap},
+    {"statistics", &GroupedCall::statistics},
 };
 
 void Require(bool condition, const char* what) {
@@ -57,6 +63,19 @@ bool OperandsFit(const GroupedCall& call, int64_t groups, int64_t m, int64_t n, 
   if (call.RaggedK()) return call.b_has_k_first && a.HasShape({k, m}) && b.HasShape({k, n});
   return a.HasShape({m, k}) &&
          (call.b_has_k_first ? b.HasShape({groups, k, n}) : b.HasShape({groups, n, k}));
+}
+
+grouped::Head CheckedHead(const GroupedCall& call, int64_t groups, int64_t m, int64_t n) {
+  const bool has_another_epilogue = call.activation != "none" || call.b_gate || call.row_scale ||
+                                    call.a_blocks || call.preactivation;
+  Require(groups == 1 && !call.RaggedK() && !has_another_epilogue &&
+              call.labels.Has("int32", {m}) && call.classes.Has("int32", {1}) &&
+              call.offsets.Has("float32", {m}) &&
+              (!call.soft_cap || call.soft_cap.Has("float32", {1})) &&
+              call.statistics.Has("float32", {2, CeilDiv(n, grouped::kHeadTileColumns), m}),
+          "head does not fit");
+  return {call.labels.As<int>(), call.classes.As<int>(), call.offsets.As<float>(),
+          call.soft_cap.As<float>(), call.statistics.As<float>()};
 }
 
 // Checks every buffer that the kernel will touch, and returns its arguments without the maps.
@@ -98,6 +117,7 @@ grouped::Arguments CheckedArguments(const GroupedCall& call) {
   arguments.out_scale = call.out_scale.As<float>();
   arguments.a_blocks = call.a_blocks.As<float>();
   arguments.b_blocks = call.b_blocks.As<float>();
+  if (call.statistics) arguments.head = CheckedHead(call, groups, m, n);
   arguments.groups = groups, arguments.m = m, arguments.n = n, arguments.k = k;
   return arguments;
 }
@@ -131,6 +151,8 @@ Macros ChooseVariant(const GroupedCall& call) {
       Define("ACTIVATION", call.activation),
       Define("PREACTIVATION", bool(call.preactivation)),
       Define("GATED", bool(call.b_gate)),
+      Define("EXPONENTIALS", bool(call.statistics)),
+      Define("SOFT_CAP", bool(call.soft_cap)),
   };
 }
 

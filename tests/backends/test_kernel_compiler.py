@@ -135,6 +135,7 @@ GROUPED = {
     "ACTIVATION": "none",
     **dict.fromkeys(("EIGHT_BIT", "RAGGED_K", "B_HAS_K_FIRST", "PROMOTE", "BLOCK_SCALES"), 0),
     **dict.fromkeys(("SCALES", "BIAS", "PREACTIVATION", "GATED", "INTEGERS"), 0),
+    **dict.fromkeys(("EXPONENTIALS", "SOFT_CAP"), 0),
 }
 FP8 = {"A_TYPE": "e5m2", "B_TYPE": "e4m3", "EIGHT_BIT": 1}
 

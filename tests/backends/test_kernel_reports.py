@@ -30,7 +30,9 @@ def covering(draw_variant, strength, names=None):
 
 @pytest.mark.parametrize(
     ("file", "architecture", "macros"),
-    covering(kernel_variants.many_rows, 2, DECODING) + covering(kernel_variants.grouped, 1),
+    covering(kernel_variants.many_rows, 2, DECODING)
+    + covering(kernel_variants.grouped, 1)
+    + covering(kernel_variants.exponentials, 2),
 )
 def test_a_kernel_with_wgmma_has_no_note_and_no_spill(file, architecture, macros):
     assert nvrtc.report(file, architecture, macros) == ([], 0), macros

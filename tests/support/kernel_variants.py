@@ -84,6 +84,8 @@ def grouped(draw):
         "BIAS": plain and draw.chance(0.5),
         "PREACTIVATION": plain and activation != "none" and draw.chance(0.5),
         "GATED": gated,
+        "EXPONENTIALS": False,
+        "SOFT_CAP": False,
     }
     macros = {
         "A_TYPE": a_type,
@@ -93,6 +95,14 @@ def grouped(draw):
         "ACTIVATION": activation,
     }
     return "grouped.cu", "sm_90a", macros | {name: int(flag) for name, flag in flags.items()}
+
+
+def exponentials(draw):
+    file, architecture, macros = grouped(draw)
+    types = dict.fromkeys(["A_TYPE", "B_TYPE", "OUT_TYPE"], "bf16")
+    flags = {name: int(draw.chance(0.5)) for name in ("B_HAS_K_FIRST", "BIAS", "SOFT_CAP")}
+    fixed = {"CLUSTER_SIZE": macros["CLUSTER_SIZE"], "ACTIVATION": "none", "EXPONENTIALS": 1}
+    return file, architecture, dict.fromkeys(macros, 0) | types | flags | fixed
 
 
 def quantize(draw):
