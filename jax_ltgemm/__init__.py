@@ -2,6 +2,7 @@
 
 import pkgutil
 
+from jax_ltgemm._api.cross_entropy import linear_cross_entropy
 from jax_ltgemm._api.dot_general import dot_general
 from jax_ltgemm._api.einsum import einsum
 from jax_ltgemm._api.gemm import gemm
@@ -39,6 +40,7 @@ __all__ = [
     "gated_mlp",
     "gemm",
     "linear",
+    "linear_cross_entropy",
     "load_tuning",
     "mlp",
     "moe",

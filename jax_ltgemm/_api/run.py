@@ -23,7 +23,7 @@ from jax_ltgemm._ragged import fp8 as ragged_fp8
 from jax_ltgemm._ragged import primitive as ragged
 from jax_ltgemm._sharding import meshes
 
-_SCOPE = "ltgemm"
+SCOPE = "ltgemm"
 
 
 def run(product: Product) -> Sequence[jax.Array]:
@@ -41,7 +41,7 @@ def run(product: Product) -> Sequence[jax.Array]:
 # Under jit, equal layers share one trace, and eager derivatives compile as a whole. The named scope
 # shows in a profiler which of XLA's kernels belong to a product.
 @functools.partial(jax.jit, static_argnums=(0, 1, 2), inline=True)
-@functools.partial(jax.named_call, name=_SCOPE)
+@functools.partial(jax.named_call, name=SCOPE)
 def _bind(
     problem: Problem, recipe: Recipe | None, out_sharding: Any, operands: Operands
 ) -> Sequence[jax.Array]:
@@ -75,7 +75,7 @@ def _bind(
 
 
 # In a product's name stack, the caller's names end at either of these. JAX 0.10 omits the first.
-OWN_SCOPES = f"jit({inspect.unwrap(_bind).__name__})", _SCOPE
+OWN_SCOPES = f"jit({inspect.unwrap(_bind).__name__})", SCOPE
 
 
 def _run_with_function(product: Product, function: Elementwise) -> Sequence[jax.Array]:

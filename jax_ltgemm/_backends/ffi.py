@@ -1,6 +1,6 @@
 """The extension's FFI targets, and the one function that emits a call to any of them."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
@@ -23,19 +23,19 @@ def launch(
     results: Mapping[str, jax.ShapeDtypeStruct],
     *,
     detail: str = "",
-    overwrites: str | None = None,
+    overwrites: Sequence[str] = (),
     **attributes: Any,
 ) -> dict[str, jax.Array]:
     """Emits a call, and returns its results. The handler finds each buffer by its name.
 
     Args:
         detail: Follows the target's name in a profiler.
-        overwrites: The operand whose memory the first result takes.
+        overwrites: The operands whose memory the first results take.
         attributes: Strings, integers, booleans and NumPy arrays.
     """
     attributes = {name: np.int64(x) if isinstance(x, int) else x for name, x in attributes.items()}
     attributes["buffers"] = " ".join([*operands, *results])
-    aliases = {list(operands).index(overwrites): 0} if overwrites else None
+    aliases = {list(operands).index(name): index for index, name in enumerate(overwrites)}
     call = jax.ffi.ffi_call(target, list(results.values()), input_output_aliases=aliases)
     with jax.named_scope(f"{target.rpartition('_')[0]}_{detail}".rstrip("_")):
         return dict(zip(results, call(*operands.values(), **attributes), strict=True))

@@ -43,9 +43,9 @@ from jax_ltgemm._core.problem import (
 )
 from jax_ltgemm._core.weight import weight_of
 
-_MAX_LENGTH = 2**30
+MAX_LENGTH = 2**30
 _ROW_BYTES = 16  # TMA needs every row to be a multiple of this long.
-_TILE_ROWS, _TILE_COLUMNS = 128, 256
+TILE_ROWS, TILE_COLUMNS = 128, 256
 # With this many tiles side by side, one idle block costs less than a pair's shared loads save.
 _MANY_TILES = 15
 # With this many, cuBLASLt's launches cost more than any idle multiprocessors.
@@ -74,7 +74,7 @@ def obstacle(problem: Problem, operands: Operands, device: Device) -> str | None
     if problem.out_dtype not in (*SIXTEEN_BIT, F32):
         return f"the grouped kernel does not write {problem.out_dtype}"
     lengths = [*sizes_of(operands).values(), group_count(operands)]
-    if any(isinstance(length, int) and not 0 < length <= _MAX_LENGTH for length in lengths):
+    if any(isinstance(length, int) and not 0 < length <= MAX_LENGTH for length in lengths):
         return "the grouped kernel needs axes of lengths from 1 to 2**30"
     if problem.weight_only and reference.scaled_along_k(problem, operands):
         return "the grouped kernel takes no weight that is packed or has scales along k"
@@ -90,7 +90,7 @@ def why_slower(problem: Problem, operands: Operands, device: Device) -> str | No
         return None
     sizes, count = sizes_of(operands), group_count(operands)
     columns = sizes["n"] * (2 if "b_gate" in operands else 1)
-    tiles = count * ceil_div(sizes["m"] // count, _TILE_ROWS) * ceil_div(columns, _TILE_COLUMNS)
+    tiles = count * ceil_div(sizes["m"] // count, TILE_ROWS) * ceil_div(columns, TILE_COLUMNS)
     if not isinstance(tiles * sizes["k"], int):
         return "the grouped kernel takes dense products only of known sizes"
     if sizes["k"] % 16 or sizes["n"] % 16:
@@ -98,7 +98,7 @@ def why_slower(problem: Problem, operands: Operands, device: Device) -> str | No
     if count >= _MANY_MATRICES:
         return None
     waves = ceil_div(tiles, device.multiprocessors)
-    used = sizes["m"] * columns / (waves * device.multiprocessors * _TILE_ROWS * _TILE_COLUMNS)
+    used = sizes["m"] * columns / (waves * device.multiprocessors * TILE_ROWS * TILE_COLUMNS)
     # A fused gate saves a pass over 16-bit results, and a fused int8 epilogue one over 32-bit sums.
     if used < (0.9 if "b_gate" in operands else 0.6):
         return "the grouped kernel's tiles would leave too much of the GPU idle"
@@ -215,7 +215,7 @@ def _float32_buffers(problem: Problem, operands: Operands) -> dict[str, tuple[La
 
 def cluster_size(group_rows: Size, columns: Size) -> int:
     """Pairs of blocks share their loads. But one idles if a group has an odd number of tiles."""
-    height, width = ceil_div(group_rows, _TILE_ROWS), ceil_div(columns, _TILE_COLUMNS)
+    height, width = ceil_div(group_rows, TILE_ROWS), ceil_div(columns, TILE_COLUMNS)
     is_one_short_row = height == 1 and isinstance(width, int) and width < _MANY_TILES
     return 1 if is_one_short_row and width % 2 else 2
 

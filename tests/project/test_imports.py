@@ -15,7 +15,7 @@ ROOT = Path(__file__).parents[2]
 
 # From the bottom up. A folder may use those before it. "" holds the public modules.
 PYTHON_FOLDERS = [
-    *("_core", "_sharding", "_backends", "_gemm", "_quantize", "_fp8", "_ragged"),
+    *("_core", "_sharding", "_backends", "_gemm", "_quantize", "_fp8", "_ragged", "_head"),
     *("_api", "_convert", "_tuning", "_inspect", "_checkpoints", "_flax", ""),
 ]
 # The other folders that each folder of `cuda/` may include.

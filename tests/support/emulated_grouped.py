@@ -38,6 +38,8 @@ def launch(call, buffers):
         z = z * buffers["row_scale"][None, :, None] * buffers["column_scale"][:, None]
     if "bias" in buffers:
         z = z + buffers["bias"][:, None]
+    if "offsets" in buffers:
+        return _exponentials(z[0], buffers)
     y = activation(z)
     if "b_gate" in buffers:
         gate, up = (_rounded(x, out.dtype) for x in (multiply("b_gate"), z))
@@ -46,6 +48,24 @@ def launch(call, buffers):
         _rounded(jnp.where(member, x, 0).sum(0), out.dtype).astype(out.dtype) for x in (y, z)
     ]
     return dict(zip(call.results, results, strict=False))
+
+
+def _exponentials(z, buffers):
+    (m, n), cap, classes = z.shape, buffers.get("soft_cap"), buffers["classes"][0]
+    z = z if cap is None else cap[0] * jnp.tanh(z / cap[0])
+    slope = 1 if cap is None else 1 - (z / cap[0]) ** 2
+    column = jnp.arange(n)[None]
+    z = jnp.where((column < classes) & (column != buffers["labels"][:, None]), z, -jnp.inf)
+    values = jnp.exp(z - buffers["offsets"][:, None])
+
+    def tiles(x, fill):
+        return jnp.pad(x, [(0, 0), (0, -n % 256)], constant_values=fill).reshape(m, -1, 256)
+
+    statistics = jnp.stack([tiles(values, 0).sum(2).T, jnp.nanmax(tiles(z, -jnp.inf), 2).T])
+    found = {"out": _rounded(values * slope, BF16).astype(BF16), "statistics": statistics}
+    return {
+        name: jnp.where(classes < 0, buffers.get(name, jnp.nan), x) for name, x in found.items()
+    }
 
 
 def spread(call, buffers):
@@ -81,9 +101,15 @@ def _check(call, buffers):
     shapes = {
         **dict.fromkeys(("bias", "column_scale"), (groups, n)),
         **dict.fromkeys(("row_scale", "out_scale"), out.shape[:-1]),
+        "offsets": (m,),
+        "soft_cap": (1,),
         "a_blocks": (-(-k // 128), m),
         "b_blocks": (groups, -(-n // 128), -(-k // 128)),
     }
     for name in buffers.keys() & shapes:
         assert (buffers[name].shape, buffers[name].dtype) == (shapes[name], F32), name
+    if "offsets" in buffers:
+        assert groups == 1 and a.dtype == out.dtype == BF16 and call.activation == "none"
+        types = [(buffers[name].shape, buffers[name].dtype) for name in ("labels", "classes")]
+        assert types == [((m,), I32), ((1,), I32)]
     assert call.promote or "a_blocks" not in buffers

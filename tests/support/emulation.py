@@ -11,6 +11,8 @@ from jax.interpreters import mlir
 from jax_ltgemm._backends import devices, ffi
 from jax_ltgemm._gemm.lowering import lower as lower_product
 from jax_ltgemm._gemm.primitive import gemm_p
+from jax_ltgemm._head.lowering import lower as lower_head
+from jax_ltgemm._head.primitive import head_p
 from jax_ltgemm._quantize.lowering import lower as lower_quantizer
 from jax_ltgemm._quantize.primitive import quantize_p
 from jax_ltgemm._ragged.lowering import lower as lower_groups
@@ -28,6 +30,7 @@ _LOWERING_RULES = {
     ragged_p: lower_groups,
     quantize_p: lower_quantizer,
     spread_p: lower_spread,
+    head_p: lower_head,
 }
 # Each takes the call and its operands, and returns its results by name. The call has the attributes
 # as its fields, and the buffers' types as `operands` and `results`.
@@ -42,7 +45,8 @@ EMULATORS = {
 
 def _lower_on_the_cpu(as_for_cuda):
     for primitive, rule in _LOWERING_RULES.items():
-        mlir.register_lowering(primitive, functools.partial(rule, as_for_cuda), "cpu")
+        rule = functools.partial(rule, as_for_cuda)
+        mlir.register_lowering(primitive, rule, "cpu", cacheable=primitive is not head_p)
     jax.clear_caches()
 
 

@@ -137,6 +137,6 @@ def launch(call: Call, operands: Mapping[str, jax.Array]) -> dict[str, jax.Array
         {name: operands[name] for name in call.operands},
         call.results,
         detail="{}x{}x{}_{}".format(*call.shape, call.epilogue),
-        overwrites="c" if call.in_place else None,
+        overwrites=["c"] if call.in_place else [],
         **call.attributes(),
     )

@@ -1,0 +1,1 @@
+"""The output head fused with its cross-entropy, which never holds all the logits in float32."""
