@@ -68,7 +68,7 @@ class Emitter:
         if step.call not in self._shared:
             self._shared[step.call] = jax.jit(site)
         inputs = {name: as_array(read(x), x.aval, "an operand") for name, x in step.arrays.items()}
-        with reasons.noted(step.reason):
+        with reasons.noted(*step.notes):
             return self._shared[step.call](
                 inputs | {name: read(x) for name, x in step.weights.items()}
             )
@@ -88,7 +88,7 @@ class Emitter:
                     return [values.gather_rows(eqn, *operands)]
         operands = _as_arrays(operands, eqn.invars, name_of(eqn))
         if isinstance(step, Leave):
-            with reasons.left_alone(step.reason, step.weight_is_lhs):
+            with reasons.left_alone(step.reason, step.weight_is_lhs), reasons.noted(step.note):
                 return bind(eqn, operands)
         return bind(eqn, operands)
 

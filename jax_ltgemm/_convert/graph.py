@@ -9,6 +9,7 @@ import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
+from jax.core import Tracer
 from jax.extend.core import Literal
 
 from jax_ltgemm._api.deferred import call_p
@@ -26,6 +27,7 @@ class Value:
         users: The nodes of the same program that read it, once for each operand that it is.
         is_result: Whether it also leaves that program.
         sources: For a body's input or a construct's result, what it is on the other side.
+        constant: The array, if the program closes over it.
     """
 
     var: Any
@@ -33,6 +35,7 @@ class Value:
     users: list["Node"] = dataclasses.field(default_factory=list)
     is_result: bool = False
     sources: list["Value"] = dataclasses.field(default_factory=list)
+    constant: Any = None
 
     @property
     def aval(self) -> Any:
@@ -43,6 +46,12 @@ class Value:
     def literal(self) -> Any:
         """Its value if that is written in the program, and otherwise `None`."""
         return self.var.val if isinstance(self.var, Literal) else None
+
+    @property
+    def written(self) -> Any:
+        """Its value if that is a literal or a constant that is not traced, and otherwise `None`."""
+        is_known = self.constant is not None and not isinstance(self.constant, Tracer)
+        return self.constant if is_known else self.literal
 
     @property
     def only_user(self) -> "Node | None":
@@ -110,8 +119,10 @@ def build_graph(program: Any) -> Graph:
 
 
 def _build(program: Any, parent: Node | None, read_equations: Callable[[Any], Any]) -> Graph:
-    jaxpr, _ = constructs.opened(program)
+    jaxpr, constants = constructs.opened(program)
     values = {var: Value(var) for var in (*jaxpr.constvars, *jaxpr.invars)}
+    for var, constant in zip(jaxpr.constvars, constants, strict=True):
+        values[var].constant = constant
 
     def read(var: Any) -> Value:
         return Value(var) if isinstance(var, Literal) else values[var]
@@ -141,6 +152,17 @@ def search_upstream(starts: Iterable[Value], passes: Callable[[Value], bool]) ->
             found.add(value)
             pending += value.upstream if passes(value) else ()
     return found
+
+
+def before_broadcasts(value: Value) -> tuple[Value, list[int]]:
+    """The value that this one repeats, and the axes of this one along which it varies."""
+    axes = [axis for axis, length in enumerate(value.aval.shape) if length != 1]
+    node = value.producer
+    if not node or node.name not in ("broadcast_in_dim", "pvary"):
+        return value, axes
+    source, inner = before_broadcasts(node.operands[0])
+    places = node.eqn.params.get("broadcast_dimensions", range(value.aval.ndim))
+    return source, [places[axis] for axis in inner]
 
 
 def _read_equations(jaxpr: Any) -> list[tuple[Equation, str, bool, Sequence[Any]]]:

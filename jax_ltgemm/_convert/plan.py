@@ -28,7 +28,7 @@ class Replace:
 
     call: Callable[..., Any]
     products: tuple[int, ...]
-    reason: Reason | None
+    notes: tuple[Reason | None, ...]
     arrays: Mapping[str, Any] = dataclasses.field(compare=False)
     weights: Mapping[str, Any] = dataclasses.field(compare=False)
     exposed: Sequence[Any] = dataclasses.field(compare=False)
@@ -51,6 +51,7 @@ class Leave:
 
     reason: Reason
     weight_is_lhs: bool = False
+    note: Reason | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -107,7 +108,7 @@ def make_plan(analysis: Analysis, policy: Policy) -> tuple[Plan, bool]:
     steps: dict[Node, Step] = {node: Leave(reason) for node, reason in analysis.others.items()}
     for site in sites + refused:
         if reason := policy.why_left_to_xla(site):
-            steps[site.nodes[0]] = Leave(reason, site.side == 0)
+            steps[site.nodes[0]] = Leave(reason, site.side == 0, site.note)
         else:
             steps |= dict.fromkeys(site.nodes, Skip()) | {site.nodes[-1]: _replace(site)}
     return _Writer(analysis, policy, steps, scans).plan_of(analysis.graph), is_any_picked
@@ -118,7 +119,9 @@ def _replace(site: Site) -> Replace:
     products = tuple(sorted(node.index for node in site.nodes if node.name in PRODUCTS))
     exposed = [x.var for x in site.exposed]
     identity = tuple(map(id, (*arrays.values(), *weights.values(), *exposed)))
-    return Replace(site.call, products, site.reason, arrays, weights, exposed, identity)
+    return Replace(
+        site.call, products, (site.reason, site.note), arrays, weights, exposed, identity
+    )
 
 
 class _Writer(NamedTuple):

@@ -33,6 +33,7 @@ class Policy(NamedTuple):
         """Gives a bare product the recipe, or the reason why it gets none."""
         recipe = self.recipe
         reason = self.why_not_picked(site.product, role if recipe else None)
+        site = dataclasses.replace(site, role=role, is_picked=bool(self.where) and not reason)
         if reason or not recipe:
             return dataclasses.replace(site, reason=reason)
         if site.is_backward and recipe.scaling == "tensor":
@@ -49,7 +50,7 @@ class Policy(NamedTuple):
         if site.reason is Reason.NOT_PICKED:
             return site.reason
         has_recipe = self.recipe and site.reason in (None, Reason.COTANGENT)
-        if has_recipe or self.where or site.is_faster or site.weight_axes.groups:
+        if has_recipe or site.is_picked or site.is_faster or site.weight_axes.groups:
             return None
         # What remains to gain is padding, which pays if the product is large.
         gains = is_misaligned(site.product) and not _is_small(site.product)

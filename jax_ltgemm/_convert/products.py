@@ -89,7 +89,7 @@ class Multiply:
         is_batch = self.recipe and size_of(w.shape, w_axes.batch) != 1
         if w_axes.groups or (is_batch and not stacks.may_be_sharded(x, w)):
             w, labels = _as_stack(w, w_axes)
-            rows = _as_matrix(x, x_axes.batch + x_axes.free, x_axes.summed)
+            rows = as_matrix(x, x_axes.batch + x_axes.free, x_axes.summed)
             sizes = others.get("sizes", jnp.full(len(w), size_of(x.shape, x_axes.free)))
             return stacks.group_product(rows, w, sizes, options, labels)
 
@@ -193,7 +193,7 @@ def _lengths(factors: Sequence[Factor]) -> list[int]:
     return [factor.length for factor in factors]
 
 
-def _as_matrix(x: jax.Array, *groups: Sequence[int]) -> jax.Array:
+def as_matrix(x: jax.Array, *groups: Sequence[int]) -> jax.Array:
     """Makes one axis of each group of axes."""
     shape = [size_of(x.shape, group) for group in groups]
     return lax.transpose(x, [axis for group in groups for axis in group]).reshape(shape)
@@ -202,5 +202,5 @@ def _as_matrix(x: jax.Array, *groups: Sequence[int]) -> jax.Array:
 def _as_stack(w: jax.Array, axes: Axes) -> tuple[jax.Array, str]:
     """`[G, K, N]`, or `[G, N, K]` if K is already last, and its labels."""
     if w.ndim - 1 in axes.summed:
-        return _as_matrix(w, axes.batch + axes.groups, axes.free, axes.summed), "enk"
-    return _as_matrix(w, axes.batch + axes.groups, axes.summed, axes.free), "ekn"
+        return as_matrix(w, axes.batch + axes.groups, axes.free, axes.summed), "enk"
+    return as_matrix(w, axes.batch + axes.groups, axes.summed, axes.free), "ekn"

@@ -31,6 +31,15 @@ class Reason(enum.Enum):
     OPTIONS = "this library has no product of these types, axes or precision"
     OWN_RULE = "it is in the function's own derivative rule"
     NOT_ENTERED = "it is inside a construct that convert cannot enter"
+    LOGITS_NEEDED = "its loss is not fused, as the logits are also used elsewhere"
+    LOSS_ELSEWHERE = (
+        "no loss is fused, as the logits leave the jit, loop or checkpoint that makes them"
+    )
+    LOSS_HAS_A_RULE = "its loss is not fused, as that has a derivative rule of its own"
+    UNKNOWN_LOSS = "its softmax is not fused, as it is no cross-entropy with a label for each token"
+    SMOOTHED_CAP = "its loss is not fused, as smoothing under a soft cap would be slower"
+    HEAD_HAS_A_RECIPE = "its loss is not fused, as `where` gave it the recipe"
+    HEAD_AS_FAST = "its loss is not fused, as XLA is as fast for a head of this size and type"
 
 
 _NAMES = "|".join(reason.name.lower() for reason in Reason)
@@ -47,9 +56,10 @@ def left_alone(reason: Reason, weight_is_lhs: bool = False) -> Any:
     return jax.named_scope(f"left_in_xla_{reason.name.lower()}{'.T' if weight_is_lhs else ''}")
 
 
-def noted(reason: Reason | None) -> Any:
-    """The scope around a product that runs in this library, but not with the recipe as given."""
-    return jax.named_scope(f"noted_{reason.name.lower()}") if reason else contextlib.nullcontext()
+def noted(*reasons: Reason | None) -> Any:
+    """The scope around a product that does not get the recipe as given, or is not fused."""
+    names = "/".join(f"noted_{reason.name.lower()}" for reason in reasons if reason)
+    return jax.named_scope(names) if names else contextlib.nullcontext()
 
 
 def notes_in(name_stack: str) -> list[str]:
@@ -83,7 +93,8 @@ def describe(op: Any, name_stack: str) -> Record | None:
     if weight_is_lhs:
         m, n, lhs, rhs = n, m, rhs, lhs
     dtypes = tuple(_type_name(x.element_type) for x in (lhs, rhs, op.result.type))
-    return Record(m, n, k, batch, dtypes, "xla", reason=f"left alone: {Reason[name.upper()].value}")
+    notes = f"left alone: {Reason[name.upper()].value}", *notes_in(name_stack)
+    return Record(m, n, k, batch, dtypes, "xla", reason="; ".join(notes))
 
 
 def _type_name(element_type: Any) -> str:

@@ -52,6 +52,9 @@ class Site:
         call: Takes `arrays` and `weights` by name, and gives that result. Equal calls share a
             trace, so it must be hashable and hold no `Value` or `Node`.
         weights: The inputs that `call` gets as a `View` if they are frozen.
+        role: What its neighbours show it to be, such as an output head.
+        is_picked: `where` picked it.
+        note: Why a pass did not fuse it, for `explain`.
         reason: Why it does not run with the recipe as given.
         is_faster: What it has absorbed makes it faster than XLA, even without a recipe.
         is_replaced: It runs in this library even if no pass makes it faster.
@@ -65,6 +68,9 @@ class Site:
     call: Callable[..., Any]
     arrays: Mapping[str, Value]
     weights: Mapping[str, Value]
+    role: Reason | None = None
+    is_picked: bool = False
+    note: Reason | None = None
     reason: Reason | None = None
     is_faster: bool = False
     is_replaced: bool = False
@@ -88,7 +94,7 @@ class Site:
         """Whether it multiplies a cotangent, because the converted function takes a gradient."""
         return "transpose(" in self.product.scope.rpartition("rematted_computation")[2]
 
-    def absorbing(self, *nodes: Node, call: Callable[..., jax.Array], **arrays: Value) -> "Site":
+    def absorbing(self, *nodes: Node, call: Callable[..., Any], **arrays: Value) -> "Site":
         """The site that also replaces these nodes. Its `call` takes these further inputs."""
         return dataclasses.replace(
             self, nodes=self.nodes + nodes, call=call, arrays={**self.arrays, **arrays}

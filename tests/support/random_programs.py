@@ -23,6 +23,11 @@ def _almost_gelu(z):
     return z * (0.5 * (1 + jnp.tanh(math.sqrt(2 / math.pi) * (z + 0.2 * z**3))))
 
 
+def _loss(z, axis):
+    labels = jnp.expand_dims(jnp.arange(ROWS) * 5 % WIDTH, axis)
+    return -jnp.take_along_axis(jax.nn.log_softmax(z, axis), labels, axis) / 4
+
+
 # Each takes the input and a weight `w[WIDTH, WIDTH]`.
 PRODUCTS = {
     "matmul": lambda x, w: x @ w,
@@ -102,8 +107,11 @@ AFTER = {
     "silu": lambda z, b, earlier: jax.nn.silu(z),
     "jitted gelu": lambda z, b, earlier: jax.jit(jax.nn.gelu)(z),
     "transpose": lambda z, b, earlier: z.T,
+    "loss": lambda z, b, earlier: earlier * _loss(z, 1),
+    "capped loss": lambda z, b, earlier: earlier * _loss(2 * jnp.tanh(z / 2), 1),
     # Near misses.
     "bias along rows": lambda z, b, earlier: z + b[:, None],
+    "loss along rows": lambda z, b, earlier: earlier * _loss(z, 0),
     "part of a bias": lambda z, b, earlier: (z.reshape(-1, 8) + b[None, :8]).reshape(z.shape),
     "minus bias": lambda z, b, earlier: z - b[None],
     "doubled": lambda z, b, earlier: z + z,

@@ -9,10 +9,12 @@ from collections.abc import Callable
 
 from jax_ltgemm._convert.passes.epilogue import fuse_epilogues
 from jax_ltgemm._convert.passes.gate import fuse_gates
+from jax_ltgemm._convert.passes.head import fuse_heads
 from jax_ltgemm._convert.passes.mlp import fuse_mlps
 from jax_ltgemm._convert.sites import Site
 
 PASSES: tuple[Callable[[list[Site]], list[Site]], ...] = (
+    fuse_heads,
     fuse_gates,
     fuse_epilogues,
     fuse_mlps,

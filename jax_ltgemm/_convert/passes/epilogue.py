@@ -17,7 +17,7 @@ import jax
 
 from jax_ltgemm._api.custom_activation import saving_little
 from jax_ltgemm._convert.equations import PRODUCTS
-from jax_ltgemm._convert.graph import Node, Value
+from jax_ltgemm._convert.graph import Node, Value, before_broadcasts
 from jax_ltgemm._convert.patterns import match_activation
 from jax_ltgemm._convert.policy import is_misaligned
 from jax_ltgemm._convert.products import Multiply
@@ -150,7 +150,7 @@ class _Chain:
         axes, shape = self.site.weight_axes, self.value.aval.shape
         if axes.batch or axes.groups:
             return False
-        source, varies = _before_broadcasts(addend)
+        source, varies = before_broadcasts(addend)
         if varies == [axis for axis in self.columns if shape[axis] != 1]:
             return self._add("bias", source)
         # Our kernels for frozen weights take no residual, and cuBLASLt's must need no copy.
@@ -186,17 +186,6 @@ class _Chain:
         is_large = not isinstance(outputs, int) or outputs >= _MANY_OUTPUTS
         has_16_bits = product.dtype in SIXTEEN_BIT and self.value.aval.dtype in SIXTEEN_BIT
         return bool(activation and activation.name == "gelu") and is_large and has_16_bits
-
-
-def _before_broadcasts(value: Value) -> tuple[Value, list[int]]:
-    """The value that this one repeats, and the axes of this one along which it varies."""
-    axes = [axis for axis, length in enumerate(value.aval.shape) if length != 1]
-    node = value.producer
-    if not node or node.name not in ("broadcast_in_dim", "pvary"):
-        return value, axes
-    source, inner = _before_broadcasts(node.operands[0])
-    places = node.eqn.params.get("broadcast_dimensions", range(value.aval.ndim))
-    return source, [places[axis] for axis in inner]
 
 
 def _follows_a_product(value: Value, steps: int = 3) -> bool:

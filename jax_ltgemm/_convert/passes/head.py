@@ -1,0 +1,166 @@
+"""Fuses an output head with its softmax cross-entropy, as `linear_cross_entropy` does.
+
+Losses are spelled in too many ways for patterns. So the pass follows the logits forward, works out
+what each value means (`_convert/loss/`), and fuses the head if every value that the rest of the
+program reads can be had without the logits.
+"""
+
+import dataclasses
+import heapq
+from collections.abc import Container, Iterable
+
+from jax_ltgemm._convert.constructs import RULES
+from jax_ltgemm._convert.equations import PRODUCTS
+from jax_ltgemm._convert.graph import Node, Value
+from jax_ltgemm._convert.loss.call import CrossEntropy, inputs_of
+from jax_ltgemm._convert.loss.forms import Form, Term
+from jax_ltgemm._convert.loss.reader import Reader
+from jax_ltgemm._convert.products import Multiply
+from jax_ltgemm._convert.reasons import Reason
+from jax_ltgemm._convert.sites import Site
+from jax_ltgemm._core.dtypes import F16
+
+# With fewer logits or classes, the fused head's launches cost more than XLA's passes.
+_MANY_LOGITS, _MANY_CLASSES = 2**24, 1024
+
+
+def fuse_heads(sites: list[Site]) -> list[Site]:
+    taken, fused = {node for site in sites for node in site.nodes}, []
+    for site in sites:
+        is_head = site.role is Reason.OUTPUT_HEAD and not site.is_backward
+        found = _fused(site, taken) if is_head and len(site.nodes) == 1 else None
+        fused.append(found if isinstance(found, Site) else dataclasses.replace(site, note=found))
+        taken.update(fused[-1].nodes)
+    return fused
+
+
+def _fused(site: Site, taken: Container[Node]) -> Site | Reason | None:
+    """The fused site, or why there is none. A head with no softmax needs no reason."""
+    call, axes = site.call, site.weight_axes
+    if not isinstance(call, Multiply) or axes.batch or axes.groups or len(axes.free) != 1:
+        return None
+    reader = Reader(site.result, call.columns[0] - site.result.aval.ndim)
+    nodes = _follow(reader, site.result)
+    if not _has_exponentials(nodes):
+        leaves = any(x.is_result and reader.needs_logits(x) for x in _made_by(site, nodes))
+        return Reason.LOSS_ELSEWHERE if leaves and site.nodes[0].parent else None
+    if obstacle := _obstacle(reader, site, nodes):
+        return obstacle
+
+    dead = [node for node in nodes if all(map(reader.needs_logits, node.results))]
+    live = [node for node in nodes if node not in dead]
+    ends = [i for i, node in enumerate(live) if _is_algebra(reader, node)]
+    if not ends:
+        return None
+    live = live[: ends[-1] + 1]
+    absorbed = {*live, *dead}
+    read = [x for node in live for x in node.results if x.is_result or set(x.users) - absorbed]
+    exposed = [x for x in read if x.producer is not live[-1]]
+    fused = _call(reader, site, [*live[-1].results, *exposed], absorbed)
+    if not isinstance(fused, CrossEntropy):
+        return fused
+    if any(node in taken or _must_stay(node) for node in absorbed):
+        return Reason.LOGITS_NEEDED
+    if reason := _why_no_faster(site, fused):
+        return reason
+    inputs = {name: value for value, name in fused.inputs.items()}
+    site = site.absorbing(*dead, *live, call=fused, **inputs)
+    return dataclasses.replace(site, exposed=tuple(exposed), is_faster=True)
+
+
+def _follow(reader: Reader, logits: Value) -> list[Node]:
+    """Reads the nodes that depend on the logits, in order, until no form is left to read."""
+    nodes, pending = list[Node](), sorted((node.index, node) for node in set(logits.users))
+    seen, wanted = set(logits.users), set(logits.users)
+    while wanted:
+        _, node = heapq.heappop(pending)
+        reader.read(node)
+        nodes.append(node)
+        wanted.discard(node)
+        for result in filter(reader.meaning, node.results):
+            if reader.needs_logits(result) or isinstance(reader.meaning(result), Form):
+                wanted.update(result.users)
+            for user in set(result.users) - seen:
+                heapq.heappush(pending, (user.index, user))
+            seen.update(result.users)
+    return nodes
+
+
+def _obstacle(reader: Reader, site: Site, nodes: list[Node]) -> Reason | None:
+    """Why the logits must exist, if they must."""
+    readers = [node for node in nodes if any(map(reader.needs_logits, node.operands))]
+    leaves = any(x.is_result and reader.needs_logits(x) for x in _made_by(site, nodes))
+    if not (leaves or any(map(_must_stay, readers))):
+        return None
+    if any(node.name in RULES and not reader.inputs.is_transparent(node) for node in readers):
+        return Reason.LOSS_HAS_A_RULE
+    forms = [x for x in reader.meanings.values() if isinstance(x, Form)]
+    has_a_loss = any(form.is_computable and form.labels for form in forms)
+    return Reason.LOGITS_NEEDED if has_a_loss else Reason.UNKNOWN_LOSS
+
+
+def _made_by(site: Site, nodes: list[Node]) -> list[Value]:
+    return [x for node in (*site.nodes, *nodes) for x in node.results]
+
+
+def _has_exponentials(nodes: Iterable[Node]) -> bool:
+    inner = (x for node in nodes for body in node.bodies for x in body.walk())
+    return any(node.name == "exp" for node in (*nodes, *inner))
+
+
+def _must_stay(node: Node) -> bool:
+    inner = [node, *(x for body in node.bodies for x in body.walk())]
+    return bool(node.eqn.effects) or any(x.is_ours or x.name in PRODUCTS for x in inner)
+
+
+def _is_algebra(reader: Reader, node: Node) -> bool:
+    has_a_form = any(isinstance(reader.meaning(x), Form) for x in node.results)
+    return has_a_form or any(map(reader.needs_logits, node.operands))
+
+
+def _call(
+    reader: Reader, site: Site, results: list[Value], absorbed: Container[Node]
+) -> CrossEntropy | Reason:
+    """Finds the forms and the inputs that the results are computed from."""
+    program, forms, inputs = site.nodes[0].parent, dict[Value, Form](), dict[Value, str]()
+    seen = set[Value]()
+
+    def visit(value: Value) -> None:
+        value = reader.inputs.outside(value)
+        node, meaning = value.producer, reader.meaning(value)
+        is_written = value.written is not None
+        if value in seen or is_written or reader.needs_logits(value):
+            return
+        seen.add(value)
+        if isinstance(meaning, Form):
+            forms[value] = meaning
+        elif not node or (node.parent is program and node not in absorbed):
+            inputs[value] = f"input_{len(inputs)}"
+        else:
+            for each in value.sources if reader.inputs.is_transparent(node) else node.operands:
+                visit(each)
+
+    for value in results:
+        visit(value)
+    logits, labels = {x.logits for x in forms.values()}, {x.labels for x in forms.values()} - {None}
+    has_a_total = any(x.of(Term.LOGSUMEXP) or x.of(Term.PICKED_LOGSUMEXP) for x in forms.values())
+    if len(logits) != 1 or len(labels) > 1 or not has_a_total:
+        return Reason.UNKNOWN_LOSS
+    head = logits.pop(), next(iter(labels), None)
+    if any(map(reader.meaning, inputs_of(*head))):
+        return Reason.UNKNOWN_LOSS
+    if head[0].cap and any(form.of(Term.SUM) for form in forms.values()):
+        return Reason.SMOOTHED_CAP
+    for value in inputs_of(*head):
+        visit(value)
+    assert isinstance(site.call, Multiply)
+    return CrossEntropy(site.call, reader, *head, forms, inputs, results)
+
+
+def _why_no_faster(site: Site, call: CrossEntropy) -> Reason | None:
+    product = site.product
+    if call.product.recipe:
+        return Reason.HEAD_HAS_A_RECIPE
+    is_large = product.m * product.n >= _MANY_LOGITS and product.n >= _MANY_CLASSES
+    is_faster = is_large and site.arrays["x"].aval.dtype != F16
+    return None if is_faster or site.is_picked else Reason.HEAD_AS_FAST
