@@ -15,6 +15,7 @@ from benchmarks import (
     conversion,
     experts,
     longevity,
+    losses,
     lowering,
     races,
     report,
@@ -27,6 +28,7 @@ from benchmarks import (
 from jax_ltgemm._backends.devices import current_device
 
 TABLES = {
+    "loss": losses.report,
     "experts": experts.report,
     "weights": serving.report_products,
     "decoding": serving.report_steps,
