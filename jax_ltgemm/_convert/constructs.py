@@ -26,6 +26,14 @@ def kind_of(eqn: Equation) -> str:
     return "inline" if name in INLINE else "call"
 
 
+def is_plain_jit(eqn: Equation) -> bool:
+    """Whether it is a `jit` that means no more than its program."""
+    if kind_of(eqn) != "jit":
+        return False
+    shardings = *eqn.params["in_shardings"], *eqn.params["out_shardings"]
+    return not any(isinstance(x, jax.sharding.Sharding) for x in shardings)
+
+
 def params_of(eqn: Equation) -> dict[str, Any]:
     return eqn.params["_prim"].params if "_prim" in eqn.params else eqn.params
 

@@ -15,6 +15,7 @@ from jax_ltgemm._convert import arguments
 from jax_ltgemm._convert.arguments import Structure
 from jax_ltgemm._convert.emit import Emitter
 from jax_ltgemm._convert.graph import Graph
+from jax_ltgemm._convert.inlining import bring_heads_to_losses
 from jax_ltgemm._convert.plan import Analysis, analyse, make_plan
 from jax_ltgemm._convert.policy import Policy, Where, check_where
 from jax_ltgemm._convert.trace import Results, Traced, trace
@@ -130,11 +131,14 @@ class _Version:
         def compile_call(*arrays: Any) -> tuple[list[jax.Array], _Summary]:
             traced = trace(fn, structure, arrays, positions, is_tracked=True)
             analysis = analyse(traced.program, traced.weights)
+            donations = _donated(analysis.graph)
+            if policy.fuse:
+                analysis = bring_heads_to_losses(analysis, traced.weights)
             plan, is_any_picked = make_plan(analysis, policy)
             results, computed = _keep_frozen_results(traced, analysis)
-            outputs = Emitter().run_to_arrays(traced.program, plan, *traced.inputs)
+            outputs = Emitter().run_to_arrays(analysis.graph.program, plan, *traced.inputs)
             has_work = is_any_picked or any(isinstance(x, View) for x in traced.inputs)
-            donated = tuple(i for i in _donated(analysis.graph) if i not in results.kept)
+            donated = tuple(i for i in donations if i not in results.kept)
             return [outputs[i] for i in computed], _Summary(results, has_work, donated)
 
         self._name = compile_call.__name__ = getattr(fn, "__name__", "converted")

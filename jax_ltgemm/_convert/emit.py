@@ -18,7 +18,7 @@ from jax_ltgemm._convert.equations import Equation, bind, name_of
 from jax_ltgemm._convert.layout import NoLayout
 from jax_ltgemm._convert.moves import is_move
 from jax_ltgemm._convert.passes import recompute
-from jax_ltgemm._convert.plan import Enter, Leave, Plan, Replace, Resume, Skip, Step
+from jax_ltgemm._convert.plan import Enter, Inline, Leave, Plan, Replace, Resume, Skip, Step
 from jax_ltgemm._convert.values import as_array
 from jax_ltgemm._convert.view import View
 
@@ -78,6 +78,9 @@ class Emitter:
             results = getattr(self, f"_{constructs.kind_of(eqn)}")(eqn, step, operands)
             untouched = _untouched_views(eqn, operands)
             return [untouched.get(index, x) for index, x in enumerate(results)]
+        if isinstance(step, Inline):
+            with jax.named_scope(f"jit({eqn.params['name']})"):
+                return self.run(eqn.params["jaxpr"], (), *operands)
         if isinstance(step, Resume):
             return values.resume(eqn, operands)
         if operands and isinstance(operands[0], View):

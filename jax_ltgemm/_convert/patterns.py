@@ -52,7 +52,7 @@ def _patterns(dtype: np.dtype) -> tuple[dict[Hashable, Activation], int]:
 
 
 def _formula(node: Node, operands: Sequence[Hashable]) -> Hashable:
-    if node.name == "jit" and not any(map(_is_sharding, _shardings(node))):
+    if constructs.is_plain_jit(node.eqn):
         return _formula_of_body(node.bodies[0], operands)
     if node.name == "custom_jvp_call":
         # The same values with another derivative are another function, so we ask who defined it.
@@ -85,14 +85,6 @@ def _constant(value: Value) -> Hashable:
 
 def _is_like(results: Sequence[Value], z: Value) -> bool:
     return [x.aval for x in results] == [z.aval]
-
-
-def _shardings(node: Node) -> tuple[Any, ...]:
-    return *node.eqn.params["in_shardings"], *node.eqn.params["out_shardings"]
-
-
-def _is_sharding(value: Any) -> bool:
-    return isinstance(value, jax.sharding.Sharding)
 
 
 def _debug_info(node: Node) -> Any:

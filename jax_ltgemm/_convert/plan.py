@@ -46,6 +46,11 @@ class Resume:
 
 
 @dataclasses.dataclass(frozen=True)
+class Inline:
+    """Puts a `jit`'s equations in its place, as they are."""
+
+
+@dataclasses.dataclass(frozen=True)
 class Leave:
     """Leaves a product as it is, or a whole construct."""
 
@@ -68,7 +73,7 @@ class Enter:
     recomputes: bool
 
 
-Step = Replace | Skip | Resume | Leave | Enter
+Step = Replace | Skip | Resume | Inline | Leave | Enter
 # A step for some of a program's equations, by index. Equal plans rewrite a program alike.
 Plan = tuple[tuple[int, Step], ...]
 

@@ -33,7 +33,7 @@ class Reason(enum.Enum):
     NOT_ENTERED = "it is inside a construct that convert cannot enter"
     LOGITS_NEEDED = "its loss is not fused, as the logits are also used elsewhere"
     LOSS_ELSEWHERE = (
-        "no loss is fused, as the logits leave the jit, loop or checkpoint that makes them"
+        "no loss is fused, as the logits leave the loop, checkpoint or call that makes them"
     )
     LOSS_HAS_A_RULE = "its loss is not fused, as that has a derivative rule of its own"
     UNKNOWN_LOSS = "its softmax is not fused, as it is no cross-entropy with a label for each token"

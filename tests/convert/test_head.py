@@ -196,6 +196,15 @@ def test_logits_that_nothing_reads_are_no_obstacle():
     assert "cross_entropy" in assert_unchanged(fn, *arguments()).fused
 
 
+def test_a_head_in_a_jit_of_its_own_is_fused_and_keeps_its_scope():
+    @jax.jit
+    def forward(params, x):
+        return jax.jit(HEADS["cap"])(params, jnp.sin(x))
+
+    record = assert_unchanged(model(with_integers, forward), *arguments())
+    assert "cross_entropy" in record.fused and record.scope == "jit(forward)/jit(<lambda>)"
+
+
 def test_heads_in_a_scan_and_side_by_side_are_fused():
     def fn(params, x, labels):
         def step(_, pair):

@@ -102,7 +102,7 @@ def assert_right(found, arrays, cotangent=1, largest_logit=16, **options):
         slack += 2**-24 if got.dtype == F16 else 0
         wrong = ~(np.abs(wide(got) - want_gradients[name]) <= slack)
         assert not wrong.any(), (
-            f"{wrong.sum()} of {wrong.size} are wrong for {name}, first at {np.argwhere(wrong)[0]}: "
+            f"{wrong.sum()} of {wrong.size} are wrong for {name}, as at {np.argwhere(wrong)[0]}: "
             f"got {wide(got)[wrong][:5]}, want {want_gradients[name][wrong][:5]}"
         )
 

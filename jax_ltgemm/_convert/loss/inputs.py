@@ -42,8 +42,7 @@ def is_transparent(node: Node) -> bool:
     if any(x.is_ours or x.name in PRODUCTS for x in node.bodies[0].walk()):
         return False
     if node.name == "jit":
-        shardings = *node.eqn.params["in_shardings"], *node.eqn.params["out_shardings"]
-        return not any(isinstance(x, jax.sharding.Sharding) for x in shardings)
+        return constructs.is_plain_jit(node.eqn)
     # The rule of optax's `safe_softmax_cross_entropy` is the true derivative. Others may not be.
     author = constructs.opened(node.bodies[0].program)[0].debug_info.func_src_info
     is_from_optax = author.startswith("weighted_logsoftmax at ") and "optax" in author
