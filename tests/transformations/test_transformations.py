@@ -66,9 +66,8 @@ def test_saved_products_give_the_right_gradients(gemm):
 def test_a_policy_saves_gelus_argument_and_not_its_result_too(size):
     def derivative(gemm):
         def apply(x, w1, w2):
-            return gemm(
-                gemm(x, w1, activation="gelu", precision="highest"), w2, precision="highest"
-            )
+            with jax.default_matmul_precision("highest"):
+                return gemm(gemm(x, w1, activation="gelu"), w2)
 
         return jax.vjp(jax.checkpoint(apply, policy=policies.dots_saveable), *args)[1]
 
