@@ -58,9 +58,16 @@ def keep_vjp(eqn: Equation, primal: Callable[..., Any], run: RunConverted) -> Ca
             found = dict(zip(derivative.moving, derivative.join(eqn)(filled), strict=True))
         return tuple(map(found.get, range(len(eqn.invars))))
 
-    converted = jax.custom_vjp(primal)
+    converted = _ClassicCustomVjp(primal)
     converted.defvjp(forward, backward, symbolic_zeros=has_zeros)
     return converted
+
+
+class _ClassicCustomVjp(jax.custom_vjp[Any]):
+    """Ignores `jax_custom_vjp3`, whose form refuses symbolic zeros inside `jax.checkpoint`."""
+
+    def __new__(cls, *args: Any) -> "_ClassicCustomVjp":
+        return object.__new__(cls)
 
 
 @jax.tree_util.register_dataclass

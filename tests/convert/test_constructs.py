@@ -167,6 +167,7 @@ def named_and_checkpointed():
         ("jax_custom_vjp3", with_own_vjp),
         ("jax_custom_vjp3", functools.partial(with_own_vjp, optimize_remat=True)),
         ("jax_custom_vjp3", lambda: jax.vmap(with_own_vjp(), (None, 0))),
+        ("jax_custom_vjp3", lambda: jax.checkpoint(with_own_vjp())),
         ("jax_custom_jvp3", with_own_jvp),
     ],
 )
