@@ -109,7 +109,7 @@ def _is_a_layer(value: Value) -> bool:
 def _weighs_by_softmax(site: Site) -> bool:
     """Whether the "weight" is attention's values, as a cache among the parameters would be."""
     ratio = _producer(site.arrays["x"], "div")
-    return bool(site.weight_axes.batch and ratio and _producer(ratio.operands[0], "exp"))
+    return bool(ratio and _producer(ratio.operands[0], "exp"))
 
 
 def _producer(value: Value, name: str) -> Node | None:

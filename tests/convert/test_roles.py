@@ -66,6 +66,7 @@ SPARED = {
     "adapter": ([(WIDTH, 256), (256, 1024)], with_adapter),
     "lone adapter": ([(WIDTH, 8), (8, WIDTH)], lambda w, x: x @ w[0] @ w[1]),
     "cache": ([(8, 512, WIDTH)] * 2, attend),
+    "cache of one head": ([(1024, WIDTH)] * 2, lambda w, x: jax.nn.softmax(x @ w[0].T) @ w[1]),
 }
 QUANTISED = {
     "last layer": ([(WIDTH, 8192)], lambda w, x: x @ w[0]),
