@@ -121,3 +121,13 @@ def test_orbax_refuses_to_restore_fp8_as_int8(make, checkpointer, tmp_path):
             checkpointer.restore(tmp_path / "fp8", each)
     checkpointer.save(tmp_path / "int8", target)
     assert_same(checkpointer.restore(tmp_path / "int8", target), target)
+
+
+@pytest.mark.parametrize("make", [traced, in_linen, in_nnx])
+def test_orbax_refuses_to_restore_int8_as_fp8(make, checkpointer, tmp_path):
+    target = make("fp8_row")
+    checkpointer.save(tmp_path / "int8", make("int8"))
+    with pytest.raises(ValueError, match="holds a weight in int8"):
+        checkpointer.restore(tmp_path / "int8", target)
+    checkpointer.save(tmp_path / "fp8", target)
+    assert_same(checkpointer.restore(tmp_path / "fp8", target), target)
