@@ -64,6 +64,12 @@ def list_tensors(config: Settings) -> dict[str, Tensor]:
     entry = _find_entry(config)
     index = _read_index(entry) if entry and entry.suffix == ".json" else {}
     paths = set(index.values()) or ({entry} if entry else _find_files(config.path.parent))
+    # With this file, transformers adds the adapter to the model that lies beside it.
+    if (adapter := config.path.with_name("adapter_config.json")).exists():
+        raise ValueError(
+            f"{adapter} adds an adapter to the model, which load cannot apply. Merge it with "
+            "PEFT's merge_and_unload, or move that file away to load the model without it."
+        )
     tensors: dict[str, Tensor] = {}
     for path in sorted(paths):
         for tensor in _tensors_in(path):

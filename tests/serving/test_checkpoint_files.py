@@ -137,6 +137,12 @@ def test_a_path_that_is_not_the_folder_is_told_what_to_pass(sharded, place):
         load(sharded / place)
 
 
+def test_an_adapter_beside_the_model_is_refused(sharded):
+    (sharded / "adapter_config.json").write_text('{"peft_type": "LORA"}')
+    with pytest.raises(ValueError, match=r"adapter_config\.json adds an adapter"):
+        load(sharded)
+
+
 def test_a_folder_without_safetensors_is_an_os_error(tmp_path):
     (tmp_path / "config.json").write_text("{}")
     with pytest.raises(FileNotFoundError, match=r"model\.safetensors"):
