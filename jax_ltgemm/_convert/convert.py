@@ -28,7 +28,7 @@ _Result = TypeVar("_Result")
 
 _MOST_VERSIONS = 256  # A Python number that counts steps would otherwise fill the memory.
 _NOTHING_PICKED = (
-    "jax_ltgemm.convert converted no product. Check that `argnums` names the arguments that hold "
+    "jax_ltgemm.convert converted no product{}. Check that `argnums` names the arguments that hold "
     "the weights, and check `where`. jax_ltgemm.explain says why each product was left alone."
 )
 _WEIGHTS_IN_FN = (
@@ -97,7 +97,9 @@ def convert(
                 if len(versions) > _MOST_VERSIONS:
                     versions.pop(next(iter(versions)), None)
             if not summary.has_work:
-                warnings.warn(_NOTHING_PICKED, stacklevel=2)
+                # A product that the recipe spares may still have been padded or fused.
+                to_what = " to FP8" if policy.recipe else ""
+                warnings.warn(_NOTHING_PICKED.format(to_what), stacklevel=2)
             return summary.results.join(computed, arrays)
 
     return functools.update_wrapper(converted, fn, updated=())

@@ -190,6 +190,14 @@ def test_computed_weights_and_integers_are_left_alone_and_converting_nothing_war
     assert "jax_ltgemm/_convert" not in caught[0].filename
 
 
+def test_a_recipe_that_spares_everything_warns_only_about_fp8():
+    with pytest.warns(UserWarning, match="converted no product to FP8"):
+        (head,) = replaced(
+            lt.convert(lambda w, x: x @ w, "fp8_row"), spec(768, 50257), spec(8192, 768)
+        )
+    assert head.padded == ("n",)
+
+
 def test_calls_of_this_library_keep_their_own_recipe():
     def fn(w, x):
         return lt.linear(lt.linear(x, w), w, recipe="fp8_tensor") @ w
