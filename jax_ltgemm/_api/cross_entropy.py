@@ -98,10 +98,11 @@ def linear_cross_entropy(
         if array is not None and jnp.iscomplexobj(array):
             raise TypeError(f"{name} has type {array.dtype}. Pass real numbers.")
     ignored = _check_integer("ignore_index", ignore_index)
-    return _loss(head, ignored, reduction, x, w, bias, labels, weights)
+    # Behind a `jit` of our own, the lowering could not see that `w` is a transposed table.
+    loss = _loss if isinstance(w, jax.core.Tracer) else _jitted_loss
+    return loss(head, ignored, reduction, x, w, bias, labels, weights)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1, 2), inline=True)
 @functools.partial(jax.named_call, name=SCOPE)
 def _loss(
     head: Head,
@@ -131,6 +132,9 @@ def _loss(
     if reduction == "none":
         return primitive.weigh(head_loss(head, x, w, bias, labels), weights) + poison
     return head_loss(head, x, w, bias, labels, weights) + poison.sum()
+
+
+_jitted_loss = jax.jit(_loss, static_argnums=(0, 1, 2))
 
 
 def head_loss(

@@ -173,6 +173,18 @@ def test_on_hopper_a_step_computes_its_logits_once_in_the_kernel(reduction):
     assert text.count("stablehlo.dot_general") == 2 and "16384x50304xf32" not in text
 
 
+@pytest.mark.parametrize("differentiate", [jax.grad, lambda f: f], ids=["grad", "forward"])
+@pytest.mark.parametrize("tied", [True, False])
+def test_the_kernel_reads_the_head_as_it_is_stored(differentiate, tied):
+    def loss(w, x, labels):
+        w = w.astype(BF16)
+        return lt.linear_cross_entropy(x, w.T if tied else w, labels)
+
+    x, table, labels = types(256, 64, 1009)
+    w = spec(table.shape if tied else table.shape[::-1], F32)
+    assert f"b_has_k_first = {int(not tied)}" in lower(differentiate(loss), w, x, labels).text
+
+
 def test_explain_says_why_the_kernel_is_not_used():
     (record,) = lt.explain(gradient_of(), *types(16384, 768, 50257, F16))
     assert record.implementation == "xla" and "overflow float16" in record.reason
