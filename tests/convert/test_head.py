@@ -160,6 +160,17 @@ def test_an_ignored_class_hides_the_bias_too():
     assert assert_unchanged(fn, *arguments(out_of_range=True)).fused == ("bias", "cross_entropy")
 
 
+@pytest.mark.parametrize("masked", [-1e9, -np.inf])
+def test_a_z_loss_is_right_where_a_bias_masks_the_label(masked):
+    def loss(z, y):
+        return jnp.where(y > 3, with_integers(z, y), 0) + jax.nn.logsumexp(z, -1) ** 2
+
+    params, x, labels = arguments()
+    params["bias"] = np.where(np.arange(CLASSES) > 3, params["bias"], np.float32(masked))
+    fn = model(loss, lambda p, x: x @ p["w"] + p["bias"][None, None])
+    assert "cross_entropy" in assert_unchanged(fn, params, x, labels).fused
+
+
 @pytest.mark.parametrize("miss", NEAR_MISSES)
 def test_a_near_miss_keeps_its_meaning(miss):
     record = assert_unchanged(model(NEAR_MISSES[miss]), *arguments())

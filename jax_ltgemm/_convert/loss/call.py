@@ -24,6 +24,8 @@ from jax_ltgemm._head import products
 from jax_ltgemm._head.head import Head
 from jax_ltgemm._sharding import meshes
 
+_MASKING = 1000  # A bias this far below the largest one masks its class.
+
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class CrossEntropy:
@@ -77,7 +79,8 @@ class CrossEntropy:
         # One array of 16-bit slopes is less than the original keeps, so there are no chunks.
         precision = under_recipe(self.product.options().precision)
         head = Head(soft_cap=self.logits.cap, chunk_size=math.inf, precision=precision)
-        tokens = _Tokens(head, x, w, bias, labels, mode, mask)
+        needs_logsumexp = not all(form.is_a_multiple_of_the_loss for form in self.forms.values())
+        tokens = _Tokens(head, x, w, bias, labels, mode, mask, needs_logsumexp)
         return [_shaped(tokens.of(form), form, value.aval) for value, form in self.forms.items()]
 
     def _operands(
@@ -156,7 +159,11 @@ def _shaped(array: jax.Array, form: Form, aval: Any) -> jax.Array:
 
 
 class _Tokens:
-    """Each token's terms. The fused head gives `logsumexp - picked`, with all its digits."""
+    """Each token's terms. The fused head gives `logsumexp - picked`, with all its digits.
+
+    It gives `logsumexp` for a token with no label. We also ask for that where a form needs it and a
+    bias masks the label, as padding may be masked: adding `picked` back would leave no digits.
+    """
 
     def __init__(
         self,
@@ -167,6 +174,7 @@ class _Tokens:
         labels: jax.Array,
         mode: lax.GatherScatterMode | None,
         mask: jax.Array | None,
+        needs_logsumexp: bool,
     ) -> None:
         self.head, self.w, self.bias, self.mode, self.mask = head, w, bias, mode, mask
         self.x = x if mask is None else jnp.where(mask[..., None], x, 0)
@@ -176,7 +184,10 @@ class _Tokens:
         last = jnp.where(labels < 0, 0, w.shape[1] - 1).astype(I32)
         self.nearest = jnp.where(self.has_label, labels.astype(I32), last)
         self.has_label |= mode == lax.GatherScatterMode.CLIP
-        loss = head_loss(head, self.x, w, bias, jnp.where(self.has_label, self.nearest, -1))
+        self.is_subtracted = self.has_label
+        if needs_logsumexp and bias is not None:
+            self.is_subtracted &= bias[self.nearest] >= bias.max() - _MASKING
+        loss = head_loss(head, self.x, w, bias, jnp.where(self.is_subtracted, self.nearest, -1))
         self.loss = self._masked(loss, math.log(w.shape[1]))
 
     def of(self, form: Form) -> jax.Array:
@@ -184,9 +195,10 @@ class _Tokens:
             form.of, (Term.LOGSUMEXP, Term.PICKED_LOGIT, Term.PICKED_LOGSUMEXP)
         )
         value = (total + both) * self.loss
-        # Apart from smoothing and a z-loss, the label's logit cancels.
-        if not math.isclose(total + both, -picked, rel_tol=1e-12):
-            value += (total + both + picked) * self._picked
+        if self.is_subtracted is not self.has_label and picked:
+            value += jnp.where(self.is_subtracted, 0, picked * self._picked)
+        if not form.is_a_multiple_of_the_loss:
+            value += jnp.where(self.is_subtracted, (total + both + picked) * self._picked, 0)
         unlabelled = total * self.loss + form.of(Term.NO_LABEL)
         if self.mode == lax.GatherScatterMode.PROMISE_IN_BOUNDS:
             # Such a gather reads the nearest class, but its transpose drops the cotangent.

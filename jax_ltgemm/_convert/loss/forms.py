@@ -2,6 +2,7 @@
 
 import dataclasses
 import enum
+import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -86,6 +87,12 @@ class Form:
         """Whether the fused head can give it."""
         has_shifts = any(isinstance(term, Value) for term in self.terms)
         return not (self.by_class or self.is_exponential or has_shifts)
+
+    @property
+    def is_a_multiple_of_the_loss(self) -> bool:
+        """Whether it has `logsumexp` only as `logsumexp - picked`, unlike smoothing or a z-loss."""
+        total = self.of(Term.LOGSUMEXP) + self.of(Term.PICKED_LOGSUMEXP)
+        return math.isclose(total, -self.of(Term.PICKED_LOGIT), rel_tol=1e-12)
 
     def of(self, term: Term) -> float:
         return self.terms.get(term, 0.0)
