@@ -22,6 +22,10 @@ def one_hot(y):
     return jax.nn.one_hot(y, CLASSES)
 
 
+def weights(y):
+    return (y % 3).astype("float32")[..., None]
+
+
 def picked(z, y, **options):
     return jnp.take_along_axis(z, y[..., None], -1, **options)[..., 0]
 
@@ -60,6 +64,11 @@ SPELLINGS = {
         z, optax.smooth_labels(one_hot(y), 0.1)
     ),
     "optax, safe": lambda z, y: optax.safe_softmax_cross_entropy(z, one_hot(y)),
+    "optax, where": lambda z, y: with_integers(z, y, where=y > 3),
+    "optax, one-hot, where": lambda z, y: optax.softmax_cross_entropy(z, one_hot(y), where=y > 3),
+    "weighted targets": lambda z, y: -jnp.sum(jax.nn.log_softmax(z) * (one_hot(y) * weights(y))),
+    "weighted terms": lambda z, y: -(jax.nn.log_softmax(z) * one_hot(y) * weights(y)).sum(-1),
+    "shifted late": lambda z, y: -picked(jax.nn.log_softmax(z)[:, :-1], y[:, 1:]),
     "Flax's examples": as_in_flax,
     "an ignored class": ignoring_a_class,
     "log_softmax": lambda z, y: -picked(jax.nn.log_softmax(z), y),
@@ -100,6 +109,13 @@ NEAR_MISSES = {
     "one-hot rows": lambda z, y: optax.softmax_cross_entropy(
         z.reshape(24, 24), jax.nn.one_hot(y.ravel(), 24, axis=0)
     ),
+    "weights by class": lambda z, y: optax.softmax_cross_entropy(
+        z.reshape(24, 24), one_hot(y.ravel()) * weights(y).reshape(1, 24)
+    ),
+    "another mask": lambda z, y: jnp.where(
+        y > 9, jax.nn.logsumexp(z, -1, where=(y > 3)[..., None]) - picked(z, y), 0
+    ),
+    "some classes": lambda z, y: -picked(jax.nn.log_softmax(z)[..., :12], y % 12),
     "soft labels": lambda z, y: optax.softmax_cross_entropy(z, jnp.cumsum(one_hot(y), -1)),
     "a shift that stays": lambda z, y: jnp.log(jnp.exp(z - z.max(-1, keepdims=True)).sum(-1)),
     "clipped probabilities": lambda z, y: jnp.log(picked(jnp.clip(jax.nn.softmax(z), 0.01), y)),

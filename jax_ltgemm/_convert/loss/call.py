@@ -15,7 +15,7 @@ from jax_ltgemm._api.run import SCOPE
 from jax_ltgemm._convert import values
 from jax_ltgemm._convert.equations import bind
 from jax_ltgemm._convert.graph import Node, Value
-from jax_ltgemm._convert.loss.forms import ByToken, Form, Labels, Logits, Term
+from jax_ltgemm._convert.loss.forms import Form, Labels, Logits, Term
 from jax_ltgemm._convert.loss.reader import Reader
 from jax_ltgemm._convert.products import Multiply, as_matrix
 from jax_ltgemm._core.dtypes import F16, F32, I32, at_least_f32
@@ -56,7 +56,7 @@ class CrossEntropy:
             return known[value]
 
         w = values.as_array(w, self.product.w_type, "a head with its loss")
-        given = [evaluate(value) for value in inputs_of(self.logits, self.labels)]
+        given = [evaluate(value) for value in inputs_of(self.forms.values())]
         types = [value.aval for value in self.forms]
         mesh = meshes.explicit_mesh([*types, *map(jax.typeof, (x, w, *given))])
         fused = meshes.with_automatic_axes(self._forms, mesh, [x.sharding.spec for x in types])
@@ -66,22 +66,20 @@ class CrossEntropy:
         return list(map(evaluate, self.results))
 
     def _forms(self, x: jax.Array, w: jax.Array, given: list[jax.Array]) -> list[jax.Array]:
-        arrays = dict(zip(inputs_of(self.logits, self.labels), given, strict=True))
+        arrays = dict(zip(inputs_of(self.forms.values()), given, strict=True))
         x, w, bias = self._operands(x, w, arrays)
-
-        def by_token(each: ByToken) -> jax.Array:
-            column = jnp.broadcast_to(arrays[each.value][..., -1], each.shape[:-1])
-            return column.reshape(x.shape[:-1])
-
-        labels = by_token(self.labels.array) if self.labels else jnp.full(x.shape[:-1], -1)
-        mask = by_token(self.logits.mask) if self.logits.mask else None
+        labels = jnp.full(x.shape[:-1], -1)
+        if self.labels:
+            value, shape = self.labels.array
+            labels = jnp.broadcast_to(arrays[value][..., -1], shape[:-1]).reshape(labels.shape)
+        mask = arrays[self.logits.mask].reshape(labels.shape) if self.logits.mask else None
         mode = self.labels.mode if self.labels else None
         # One array of 16-bit slopes is less than the original keeps, so there are no chunks.
         precision = under_recipe(self.product.options().precision)
         head = Head(soft_cap=self.logits.cap, chunk_size=math.inf, precision=precision)
         needs_logsumexp = not all(form.is_a_multiple_of_the_loss for form in self.forms.values())
         tokens = _Tokens(head, x, w, bias, labels, mode, mask, needs_logsumexp)
-        return [_shaped(tokens.of(form), form, value.aval) for value, form in self.forms.items()]
+        return [_finished(tokens.of(y), y, arrays, x.aval) for x, y in self.forms.items()]
 
     def _operands(
         self, x: jax.Array, w: jax.Array, arrays: Mapping[Value, jax.Array]
@@ -117,11 +115,13 @@ class CrossEntropy:
         return x, w, bias
 
 
-def inputs_of(logits: Logits, labels: Labels | None) -> list[Value]:
+def inputs_of(forms: Iterable[Form]) -> list[Value]:
     """What the fused head takes besides `x` and `w`."""
-    by_token = filter(None, (logits.mask, labels and labels.array))
-    steps = (operand for _, operand in logits.steps if isinstance(operand, Value))
-    return list(dict.fromkeys((*steps, *(each.value for each in by_token))))
+    found = list[Any]()
+    for form in forms:
+        found += [operand for _, operand in form.logits.steps]
+        found += [form.logits.mask, form.labels and form.labels.array.value, *form.weights]
+    return list(dict.fromkeys(x for x in found if isinstance(x, Value)))
 
 
 def _step(reader: Reader, value: Value, evaluate: Callable[[Value], Any]) -> Iterable[Any]:
@@ -153,7 +153,13 @@ def _moved(move: Node, x: jax.Array, axis: int) -> tuple[jax.Array, int, slice]:
     return x[tuple(slices)], axis, classes
 
 
-def _shaped(array: jax.Array, form: Form, aval: Any) -> jax.Array:
+def _finished(
+    array: jax.Array, form: Form, arrays: Mapping[Value, jax.Array], aval: Any
+) -> jax.Array:
+    """Applies the form's weights and sums to each token's terms."""
+    for weights in (arrays[x].reshape(array.shape) for x in form.weights):
+        is_a_mask = weights.dtype == bool
+        array = jnp.where(weights, array, 0) if is_a_mask else array * weights.astype(array.dtype)
     array = array.reshape(form.summed[0]).sum(form.summed[1]) if form.summed else array
     return array.reshape(aval.shape).astype(aval.dtype)
 

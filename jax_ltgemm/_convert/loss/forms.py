@@ -27,7 +27,7 @@ class Logits:
     moves: tuple[Node, ...] = ()
     steps: tuple[tuple[str, Value | float], ...] = ()
     cap: float | None = None
-    mask: "ByToken | None" = None
+    mask: Value | None = None
 
 
 class ByToken(NamedTuple):
@@ -65,6 +65,8 @@ class Form:
     Attributes:
         is_exponential: The value is `exp` of that sum.
         summed: The sum was itself summed over some axes of the tokens: their shape, and those axes.
+        weights: Factors with an entry for each token, before that sum. A condition selects.
+        is_partial: It says nothing of the tokens that the logits' mask leaves out.
     """
 
     logits: Logits
@@ -73,10 +75,16 @@ class Form:
     labels: Labels | None = None
     is_exponential: bool = False
     summed: tuple[tuple[int, ...], tuple[int, ...]] | None = None
+    weights: tuple[Value, ...] = ()
+    is_partial: bool = False
 
     @property
     def is_logits(self) -> bool:
-        return self.terms == {Term.LOGITS: 1} and not self.is_exponential
+        return self.terms == {Term.LOGITS: 1} and not (self.is_exponential or self.weights)
+
+    @property
+    def has_shifts(self) -> bool:
+        return any(isinstance(term, Value) for term in self.terms)
 
     @property
     def is_shift(self) -> bool:
@@ -85,8 +93,7 @@ class Form:
     @property
     def is_computable(self) -> bool:
         """Whether the fused head can give it."""
-        has_shifts = any(isinstance(term, Value) for term in self.terms)
-        return not (self.by_class or self.is_exponential or has_shifts)
+        return not (self.by_class or self.is_exponential or self.has_shifts or self.is_partial)
 
     @property
     def is_a_multiple_of_the_loss(self) -> bool:
@@ -103,11 +110,23 @@ class Form:
     def with_logits(self, **changes: Any) -> "Form":
         return self.but(logits=dataclasses.replace(self.logits, **changes))
 
+    def shift(self, value: Value) -> "Form":
+        """The form of a value that is computed from this one, and matters only if it stays."""
+        return Form(self.logits, {value: 1}, by_class=False, is_partial=self.is_partial)
+
+    def only_where(self, mask: Value) -> "Form | None":
+        """The form of a value that equals this one at the tokens that the mask keeps."""
+        is_compatible = self.logits.mask in (None, mask)
+        return self.with_logits(mask=mask).but(is_partial=True) if is_compatible else None
+
     def times(self, factor: float) -> "Form":
         return self.but(terms={term: x * factor for term, x in self.terms.items() if factor})
 
     def plus(self, other: "Form") -> "Form | None":
         """There is no sum if the two have other logits or labels."""
+        if self.logits.mask and not other.logits.mask:
+            masked = other.only_where(self.logits.mask)
+            return masked and self.plus(masked)
         if self.logits != other.logits or len({self.labels, other.labels} - {None}) > 1:
             return None
         keys = self.terms.keys() | other.terms.keys()
@@ -116,13 +135,13 @@ class Form:
             terms={term: x for term, x in sums.items() if x != 0},
             by_class=self.by_class or other.by_class,
             labels=self.labels or other.labels,
+            is_partial=self.is_partial or other.is_partial,
         )
 
     def at_label(self, labels: Labels, keeps_shifts: bool) -> "Form | None":
         """Makes it 0 at the other classes. A shift has no such form, unless a label is certain."""
-        has_shifts = any(isinstance(term, Value) for term in self.terms)
         has_others = bool(self.labels) or Term.SUM in self.terms
-        if has_others or (has_shifts and not keeps_shifts):
+        if has_others or (self.has_shifts and not keeps_shifts):
             return None
         picked: dict[Term | Value, Term] = {
             Term.LOGITS: Term.PICKED_LOGIT,

@@ -1,6 +1,7 @@
 """What is known of the values that a loss takes besides logits: constants and one-hot labels."""
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -97,6 +98,22 @@ class Inputs:
         _, axes = before_broadcasts(self.made(value))
         is_by_class = value.aval.ndim - 1 in axes
         return None if is_by_class or not value.aval.ndim else ByToken(self.outside(value), shape)
+
+    def of_tokens(
+        self, value: Value, shape: tuple[int, ...], by_class: bool = True
+    ) -> Value | None:
+        """What the value repeats for all classes, if that has an entry for each token, in order.
+
+        With `by_class` the shape ends with the classes. Two copies of a mask give the same value.
+        """
+        if by_class and not self.by_token(value, shape):
+            return None
+        while node := (value := self.made(value)).producer:
+            keeps_all = node.name == "reduce_or" and node.operands[0].aval.size == value.aval.size
+            if not (keeps_all or reshapes(node) or node.name in ("broadcast_in_dim", "pvary")):
+                break
+            value = node.operands[0]
+        return value if value.aval.size == math.prod(shape[:-1] if by_class else shape) else None
 
     def _evaluate(self, value: Value, steps: int) -> np.ndarray | OneHot | None:
         node, shape = value.producer, getattr(value.aval, "shape", None)

@@ -11,11 +11,12 @@ from jax import lax
 from jax_ltgemm._convert.equations import FLOATS
 from jax_ltgemm._convert.graph import Node, Value, before_broadcasts
 from jax_ltgemm._convert.loss.forms import ByToken, Form, Labels, Logits, Term
-from jax_ltgemm._convert.loss.inputs import IDENTITIES, Inputs, OneHot, reshapes
+from jax_ltgemm._convert.loss.inputs import IDENTITIES, RESHAPES, Inputs, OneHot, reshapes
 from jax_ltgemm._core.dtypes import F64
 
 # What a log-sum-exp does to the largest logit before it subtracts that.
 _ON_SHIFTS = ("max", "is_finite", "select_n", "stop_gradient")
+_ON_WEIGHTED = ("mul", "div", "neg", "reduce_sum", *RESHAPES)
 
 
 class Formless(enum.Enum):
@@ -71,6 +72,8 @@ class Reader:
                 result.aval.dtype != F64 or self._dtype == F64
             )
             return form if is_real else None
+        if any(x.weights for x in forms) and node.name not in _ON_WEIGHTED:
+            return None
         if form.is_logits and (logits := self._other_logits(node, form, operand)):
             return logits
         if form.logits.axis != -1:
@@ -78,6 +81,8 @@ class Reader:
         if reshapes(node):
             keeps_classes = result.aval.shape[-1:] == operand.aval.shape[-1:]
             return form if keeps_classes or not form.by_class else None
+        if node.name == "slice":
+            return _sliced(node, form)
         if node.name in ("reduce_max", "reduce_sum"):
             return _reduced(node, form)
         if node.name == "gather":
@@ -86,7 +91,9 @@ class Reader:
         if not all(_fits(x, y, result, any(z.by_class for z in forms)) for x, y in pairs):
             return None
         if node.name in _ON_SHIFTS and all(x.is_shift for x in forms):
-            return Form(form.logits, {result: 1}, by_class=False)
+            return form.shift(result)
+        if selected := self._selected(node, meanings):
+            return selected
         if any(x.is_exponential for x in forms):
             return _of_exponentials(node, meanings)
         return self._arithmetic(node, form, meanings)
@@ -107,12 +114,11 @@ class Reader:
         if node.name == "tanh":
             return None if logits.cap else form.with_logits(cap=1.0)
         if node.name == "select_n" and len(others) == 2 and operand is node.operands[2]:
-            mask = self.inputs.by_token(others[0], operand.aval.shape)
+            mask = self.inputs.of_tokens(others[0], operand.aval.shape)
             is_masked = mask and logits.axis == -1 and self.inputs.number(others[1]) == 0
             return form.with_logits(mask=mask) if is_masked else None
-        is_affine = node.name in ("mul", "add") or (
-            node.name == "div" and operand is node.operands[0]
-        )
+        is_first = operand is node.operands[0]
+        is_affine = node.name in ("mul", "add") or (node.name == "div" and is_first)
         if not is_affine or len(others) != 1:
             return None
         number = self.inputs.number(others[0])
@@ -126,6 +132,31 @@ class Reader:
             return None
         step = node.name, self.inputs.outside(source) if number is None else number
         return form.with_logits(steps=(*logits.steps, step))
+
+    def _selected(self, node: Node, meanings: Sequence[Any]) -> Form | None:
+        """The form of `where(mask, form, other)`, as optax's `where=` gives, for a mask of tokens."""
+        match node.name, *meanings:
+            case "select_n", None, None, Form(is_computable=False) as form:
+                condition, other, operand = node.operands
+            case _:
+                return None
+        mask = self.inputs.of_tokens(condition, operand.aval.shape, form.by_class)
+        partial = form.only_where(mask) if mask and condition.aval.dtype == bool else None
+        if partial and self.inputs.number(other) == 0 and not form.is_exponential:
+            return partial.but(weights=(mask,), is_partial=False)
+        return partial
+
+    def _times(self, node: Node, form: Form, factor: Value) -> Form | None:
+        """Multiplies by one-hot labels, by a weight for each token, or by a product of those."""
+        if isinstance(targets := self.inputs.known(factor), OneHot):
+            return _at_labels(node, form, targets)
+        if weights := self.inputs.of_tokens(factor, node.results[0].aval.shape):
+            return form.but(weights=(*form.weights, weights))
+        product = self.inputs.made(factor).producer
+        if not product or product.name != "mul" or factor.aval.shape != node.results[0].aval.shape:
+            return None
+        first = self._times(product, form, product.operands[0])
+        return first and self._times(product, first, product.operands[1])
 
     def _arithmetic(self, node: Node, form: Form, meanings: Sequence[Any]) -> Form | None:
         """`form` is the first among the meanings."""
@@ -144,10 +175,10 @@ class Reader:
                 return form.times(factor)
             case "div", Form(), float(divisor) if divisor:
                 return form.times(1 / divisor)
-            case ("mul", Form(), OneHot() as targets) | ("mul", OneHot() as targets, Form()):
-                return _weighted(node, form, targets.labels, float(targets.on), float(targets.off))
-            case "select_n", OneHot(labels, on, off), 0.0, Form():
-                return _weighted(node, form, labels, float(on), float(off))
+            case "mul", _, _ if form.by_class and None in meanings:
+                return self._times(node, form, node.operands[meanings.index(None)])
+            case "select_n", OneHot() as targets, 0.0, Form():
+                return _at_labels(node, form, targets)
         return None
 
     def _gathered(self, node: Node, form: Form) -> Form | None:
@@ -215,12 +246,21 @@ def _fits(form: Any, operand: Value, result: Value, by_class: bool) -> bool:
     )
 
 
+def _sliced(node: Node, form: Form) -> Form | None:
+    """Some tokens' log-probabilities are those of their logits."""
+    before, after = node.operands[0].aval, node.results[0].aval
+    has_more_by_token = form.labels or form.logits.mask or form.has_shifts
+    if not form.by_class or has_more_by_token or before.shape[-1] != after.shape[-1]:
+        return None
+    return form.with_logits(moves=(*form.logits.moves, node)) if after.size else None
+
+
 def _reduced(node: Node, form: Form) -> Form | None:
     (*tokens, classes), axes = node.operands[0].aval.shape or [1], sorted(node.eqn.params["axes"])
     if not form.by_class or axes[-1:] != [len(tokens)]:
         return None
     if node.name == "reduce_max":
-        return Form(form.logits, {node.results[0]: 1}, by_class=False) if len(axes) == 1 else None
+        return form.shift(node.results[0]) if len(axes) == 1 else None
     total = form.summed_over_classes(classes)
     if not total or len(axes) == 1:
         return total
@@ -238,10 +278,11 @@ def _of_exponentials(node: Node, meanings: Sequence[Any]) -> Form | None:
     return None
 
 
-def _weighted(node: Node, form: Form, labels: Labels, on: float, off: float) -> Form | None:
+def _at_labels(node: Node, form: Form, targets: OneHot) -> Form | None:
     """Multiplies by `on` at each token's label, and by `off` at the other classes."""
-    shapes = {x.aval.shape for x in node.operands if x.aval.shape}
-    if len(shapes) != 1 or not form.by_class or form.labels not in (None, labels):
+    labels, on, off = targets.labels, float(targets.on), float(targets.off)
+    has_all_tokens = math.prod(labels.array.shape) == node.results[0].aval.size
+    if not has_all_tokens or not form.by_class or form.labels not in (None, labels):
         return None
     picked = {Term.PICKED_LOGIT, Term.PICKED_LOGSUMEXP}
     at_label = form.but(terms={x: y for x, y in form.terms.items() if x in picked})

@@ -147,11 +147,11 @@ def _call(
     if len(logits) != 1 or len(labels) > 1 or not has_a_total:
         return Reason.UNKNOWN_LOSS
     head = logits.pop(), next(iter(labels), None)
-    if any(map(reader.meaning, inputs_of(*head))):
+    if any(map(reader.meaning, inputs_of(forms.values()))):
         return Reason.UNKNOWN_LOSS
     if head[0].cap and any(form.of(Term.SUM) for form in forms.values()):
         return Reason.SMOOTHED_CAP
-    for value in inputs_of(*head):
+    for value in inputs_of(forms.values()):
         visit(value)
     assert isinstance(site.call, Multiply)
     return CrossEntropy(site.call, reader, *head, forms, inputs, results)
