@@ -19,7 +19,7 @@ import jax.numpy as jnp
 from jax_ltgemm._backends import ffi, grouped
 from jax_ltgemm._backends.devices import Device
 from jax_ltgemm._core.axes import Labelled, ceil_div
-from jax_ltgemm._core.dtypes import BF16, F32, I32
+from jax_ltgemm._core.dtypes import BF16, F16, F32, I32
 
 ALIGNMENT = 8  # The length of every row must be a multiple of this.
 
@@ -29,7 +29,8 @@ def obstacle(x: jax.Array, w: Labelled, device: Device) -> str | None:
     if not device.is_hopper:
         return f"the head's kernel needs a Hopper GPU, and this is {device}"
     if x.dtype != BF16:
-        return "the head's kernel takes only bfloat16, as exponentials overflow float16"
+        why = ", as exponentials overflow float16" if x.dtype == F16 else ""
+        return f"the head's kernel takes only bfloat16{why}"
     if any(isinstance(n, int) and not 0 < n <= grouped.MAX_LENGTH for n in (*x.shape, *w.shape)):
         return "the head's kernel needs axes of lengths from 1 to 2**30"
     if any(length % ALIGNMENT != 0 for length in w.shape):

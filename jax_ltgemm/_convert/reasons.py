@@ -33,9 +33,14 @@ class Reason(enum.Enum):
     NOT_ENTERED = "it is inside a construct that convert cannot enter"
     LOGITS_NEEDED = "its loss is not fused, as the logits are also used elsewhere"
     LOSS_ELSEWHERE = (
-        "no loss is fused, as the logits leave the loop, checkpoint or call that makes them"
+        "no loss is fused, as the logits leave or enter a loop, branch, checkpoint or call"
     )
     LOSS_HAS_A_RULE = "its loss is not fused, as that has a derivative rule of its own"
+    GRADIENT_INSIDE = "its loss is not fused, as it is differentiated already: convert it first"
+    OTHER_LOGITS = (
+        "its softmax is not fused, as it is not over the last axis, or the logits get more than a "
+        "scale, a bias and then a soft cap"
+    )
     UNKNOWN_LOSS = "its softmax is not fused, as it is no cross-entropy with a label for each token"
     SMOOTHED_CAP = "its loss is not fused, as smoothing under a soft cap would be slower"
     HEAD_HAS_A_RECIPE = "its loss is not fused, as `where` gave it the recipe"

@@ -211,8 +211,20 @@ with_its_own_rule.defvjp(
         (model(with_its_own_rule), "a derivative rule of its own"),
         (model(with_integers, jax.checkpoint(HEADS["plain"])), "the logits leave"),
         (model(as_in_flax, HEADS["cap"]), "smoothing under a soft cap"),
+        (model(jax.checkpoint(with_integers)), "leave or enter"),
+        (model(lambda z, y: with_integers(jnp.sin(z), y)), "more than a scale"),
+        (jax.grad(model(lambda z, y: with_integers(z, y).sum()), 1), "convert it first"),
     ],
-    ids=["accuracy", "returned", "custom_vjp", "checkpoint", "smoothed cap"],
+    ids=[
+        "accuracy",
+        "returned",
+        "custom_vjp",
+        "checkpoint",
+        "smoothed cap",
+        "enter",
+        "sine",
+        "grad",
+    ],
 )
 def test_explain_says_why_a_head_is_not_fused(fn, reason):
     assert reason in assert_unchanged(fn, *arguments()).reason

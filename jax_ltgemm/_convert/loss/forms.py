@@ -87,6 +87,10 @@ class Form:
         return any(isinstance(term, Value) for term in self.terms)
 
     @property
+    def has_logsumexp(self) -> bool:
+        return bool(self.of(Term.LOGSUMEXP) or self.of(Term.PICKED_LOGSUMEXP))
+
+    @property
     def is_shift(self) -> bool:
         return not any(isinstance(term, Term) for term in self.terms) and bool(self.terms)
 

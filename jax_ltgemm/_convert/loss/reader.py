@@ -134,7 +134,7 @@ class Reader:
         return form.with_logits(steps=(*logits.steps, step))
 
     def _selected(self, node: Node, meanings: Sequence[Any]) -> Form | None:
-        """The form of `where(mask, form, other)`, as optax's `where=` gives, for a mask of tokens."""
+        """The form of `where(mask, form, other)` for a mask of tokens, as in optax's `where=`."""
         match node.name, *meanings:
             case "select_n", None, None, Form(is_computable=False) as form:
                 condition, other, operand = node.operands

@@ -41,12 +41,16 @@ def _fused(site: Site, taken: Container[Node]) -> Site | Reason | None:
         return None
     reader = Reader(site.result, call.columns[0] - site.result.aval.ndim)
     nodes = _follow(reader, site.result)
+    made = (x for node in (*site.nodes, *nodes) for x in node.results)
+    logits_leave = any(x.is_result and reader.needs_logits(x) for x in made)
     if not _has_exponentials(nodes):
-        leaves = any(x.is_result and reader.needs_logits(x) for x in _made_by(site, nodes))
-        return Reason.LOSS_ELSEWHERE if leaves and site.nodes[0].parent else None
-    if obstacle := _obstacle(reader, site, nodes):
-        return obstacle
+        return Reason.LOSS_ELSEWHERE if logits_leave and site.nodes[0].parent else None
+    readers = [node for node in nodes if any(map(reader.needs_logits, node.operands))]
+    if logits_leave or any(map(_must_stay, readers)):
+        return _why_logits_must_exist(reader, site, readers)
 
+    # The call drops the nodes that give only logits. It repeats the others up to the loss's last,
+    # and also returns what the rest of the program reads from those before it.
     dead = [node for node in nodes if all(map(reader.needs_logits, node.results))]
     live = [node for node in nodes if node not in dead]
     ends = [i for i, node in enumerate(live) if _is_algebra(reader, node)]
@@ -86,21 +90,19 @@ def _follow(reader: Reader, logits: Value) -> list[Node]:
     return nodes
 
 
-def _obstacle(reader: Reader, site: Site, nodes: list[Node]) -> Reason | None:
-    """Why the logits must exist, if they must."""
-    readers = [node for node in nodes if any(map(reader.needs_logits, node.operands))]
-    leaves = any(x.is_result and reader.needs_logits(x) for x in _made_by(site, nodes))
-    if not (leaves or any(map(_must_stay, readers))):
-        return None
-    if any(node.name in RULES and not reader.inputs.is_transparent(node) for node in readers):
+def _why_logits_must_exist(reader: Reader, site: Site, readers: list[Node]) -> Reason:
+    """`readers` are the nodes that need them."""
+    if "jvp(" in site.product.scope:
+        return Reason.GRADIENT_INSIDE
+    closed = [node for node in readers if node.bodies and not reader.inputs.is_transparent(node)]
+    if any(node.name in RULES for node in closed):
         return Reason.LOSS_HAS_A_RULE
     forms = [x for x in reader.meanings.values() if isinstance(x, Form)]
-    has_a_loss = any(form.is_computable and form.labels for form in forms)
-    return Reason.LOGITS_NEEDED if has_a_loss else Reason.UNKNOWN_LOSS
-
-
-def _made_by(site: Site, nodes: list[Node]) -> list[Value]:
-    return [x for node in (*site.nodes, *nodes) for x in node.results]
+    if any(x.is_computable and x.labels and x.has_logsumexp for x in forms):
+        return Reason.LOGITS_NEEDED
+    if any(x.is_exponential for x in forms):
+        return Reason.UNKNOWN_LOSS
+    return Reason.LOSS_ELSEWHERE if _has_exponentials(closed) else Reason.OTHER_LOGITS
 
 
 def _has_exponentials(nodes: Iterable[Node]) -> bool:
@@ -143,7 +145,7 @@ def _call(
     for value in results:
         visit(value)
     logits, labels = {x.logits for x in forms.values()}, {x.labels for x in forms.values()} - {None}
-    has_a_total = any(x.of(Term.LOGSUMEXP) or x.of(Term.PICKED_LOGSUMEXP) for x in forms.values())
+    has_a_total = any(form.has_logsumexp for form in forms.values())
     if len(logits) != 1 or len(labels) > 1 or not has_a_total:
         return Reason.UNKNOWN_LOSS
     head = logits.pop(), next(iter(labels), None)
