@@ -190,8 +190,10 @@ class _Tokens:
         last = jnp.where(labels < 0, 0, w.shape[1] - 1).astype(I32)
         self.nearest = jnp.where(self.has_label, labels.astype(I32), last)
         self.has_label |= mode == lax.GatherScatterMode.CLIP
-        self.is_subtracted = self.has_label
-        if needs_logsumexp and bias is not None:
+        self.is_subtracted = self.has_label  # Whether `self.loss` has `- picked` in it.
+        self.avoids_masked_labels = needs_logsumexp and bias is not None
+        if self.avoids_masked_labels:
+            assert bias is not None
             self.is_subtracted &= bias[self.nearest] >= bias.max() - _MASKING
         loss = head_loss(head, self.x, w, bias, jnp.where(self.is_subtracted, self.nearest, -1))
         self.loss = self._masked(loss, math.log(w.shape[1]))
@@ -201,7 +203,7 @@ class _Tokens:
             form.of, (Term.LOGSUMEXP, Term.PICKED_LOGIT, Term.PICKED_LOGSUMEXP)
         )
         value = (total + both) * self.loss
-        if self.is_subtracted is not self.has_label and picked:
+        if self.avoids_masked_labels and picked:
             value += jnp.where(self.is_subtracted, 0, picked * self._picked)
         if not form.is_a_multiple_of_the_loss:
             value += jnp.where(self.is_subtracted, (total + both + picked) * self._picked, 0)
