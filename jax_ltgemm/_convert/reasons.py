@@ -44,7 +44,9 @@ class Reason(enum.Enum):
     UNKNOWN_LOSS = "its softmax is not fused, as it is no cross-entropy with a label for each token"
     SMOOTHED_CAP = "its loss is not fused, as smoothing under a soft cap would be slower"
     HEAD_HAS_A_RECIPE = "its loss is not fused, as `where` gave it the recipe"
-    HEAD_AS_FAST = "its loss is not fused, as XLA is as fast for a head of this size and type"
+    HEAD_AS_FAST = (
+        "its loss is not fused, as XLA is as fast for a head of this size and type on this GPU"
+    )
 
 
 _NAMES = "|".join(reason.name.lower() for reason in Reason)

@@ -1,5 +1,7 @@
 """The pass that fuses an output head with its loss."""
 
+import dataclasses
+
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -10,8 +12,10 @@ from flax.training import common_utils
 from jax import P, lax
 
 import jax_ltgemm as lt
+from jax_ltgemm._backends import devices
 from tests.support import meshes
 from tests.support.converted import everything, normal, relative_error, spec
+from tests.support.lowered import lower
 
 # The tokens are as many as the classes, so that a shape cannot tell their axes apart.
 BATCH, TIME, WIDTH, CLASSES = 4, 6, 8, 24
@@ -280,10 +284,31 @@ def test_by_default_only_a_head_that_gains_is_fused():
         assert (record.implementation, record.fused) == ("kernel", ("cross_entropy",))
     assert "XLA is as fast for a head" in head_of(4096, 768, 16).reason
     assert "XLA is as fast for a head" in head_of(4096, 768, 32000, dtype=jnp.float16).reason
+    assert "XLA is as fast for a head" in head_of(16384, 768, 2048).reason
     assert not head_of(4096, 768, 32000, fuse=False).fused
     assert (
         "gave it the recipe" in head_of(4096, 768, 32000, recipe="fp8_row", where=everything).reason
     )
+
+
+def test_a_head_is_left_to_xla_on_a_gpu_without_the_kernel(monkeypatch):
+    a100 = dataclasses.replace(devices.ASSUMED_H100, capability=(8, 0))
+    monkeypatch.setattr(devices, "current_device", lambda: a100)
+    assert "XLA is as fast for a head" in head_of(4096, 768, 32000).reason
+
+
+@pytest.mark.parametrize(
+    ("head", "is_a_table"),
+    [
+        (lambda w, x: x @ w.T.astype(x.dtype), True),
+        (lambda w, x: jnp.einsum("td,vd->tv", x, w.astype(x.dtype)), True),
+        (lambda w, x: x @ w.astype(x.dtype), False),
+    ],
+)
+def test_the_kernel_reads_the_head_as_it_is_stored(head, is_a_table):
+    loss = lt.convert(lambda w, x, y: with_integers(head(w, x), y).mean(), where=everything)
+    types = spec(64, 64, dtype="float32"), spec(256, 64), spec(256, dtype="int32")
+    assert f"b_has_k_first = {int(not is_a_table)}" in lower(jax.grad(loss), *types).text
 
 
 @pytest.mark.parametrize("logits", ["float32", "bfloat16"])

@@ -32,6 +32,8 @@ class CrossEntropy:
     """A program has few heads, so this call keeps the graph's values, and shares no trace.
 
     Attributes:
+        is_a_table: The weight has a row for each class in memory. The call then transposes it
+            last, which tells the lowering to read it in place.
         forms: The values that the fused head gives. They all have these logits, and these labels or
             none.
         inputs: The name of each value that the call is passed.
@@ -39,6 +41,7 @@ class CrossEntropy:
     """
 
     product: Multiply
+    is_a_table: bool
     reader: Reader
     logits: Logits
     labels: Labels | None
@@ -87,12 +90,7 @@ class CrossEntropy:
         """`x[..., K]`, `w[K, N]` and the bias of a head that has the logits' moves and scale."""
         x_axes, w_axes, logits = self.product.x_axes, self.product.w_axes, self.logits
         dtype = jnp.promote_types(x.dtype, w.dtype)
-        wide, is_transposed = at_least_f32(dtype), w_axes.free < w_axes.summed
-        w = (
-            as_matrix(w, w_axes.free, w_axes.summed).T
-            if is_transposed
-            else as_matrix(w, w_axes.summed, w_axes.free)
-        )
+        wide, w = at_least_f32(dtype), as_matrix(w, w_axes.summed, w_axes.free)
         x = as_matrix(x, *((axis,) for axis in x_axes.free), x_axes.summed)
 
         scale, bias = 1.0, None
@@ -112,7 +110,7 @@ class CrossEntropy:
         for move in logits.moves:
             x, axis, classes = _moved(move, x, axis)
             w, bias = w[:, classes], None if bias is None else bias[classes]
-        return x, w, bias
+        return x, w.T.T if self.is_a_table else w, bias
 
 
 def inputs_of(forms: Iterable[Form]) -> list[Value]:

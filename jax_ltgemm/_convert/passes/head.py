@@ -9,19 +9,23 @@ import dataclasses
 import heapq
 from collections.abc import Container, Iterable
 
+from jax_ltgemm._backends import devices
 from jax_ltgemm._convert.constructs import RULES
 from jax_ltgemm._convert.equations import PRODUCTS
 from jax_ltgemm._convert.graph import Node, Value
 from jax_ltgemm._convert.loss.call import CrossEntropy, inputs_of
 from jax_ltgemm._convert.loss.forms import Form, Term
 from jax_ltgemm._convert.loss.reader import Reader
+from jax_ltgemm._convert.moves import IN_PLACE
 from jax_ltgemm._convert.products import Multiply
 from jax_ltgemm._convert.reasons import Reason
 from jax_ltgemm._convert.sites import Site
-from jax_ltgemm._core.dtypes import F16
+from jax_ltgemm._core.dtypes import BF16, F16
 
-# With fewer logits or classes, the fused head's launches cost more than XLA's passes.
-_MANY_LOGITS, _MANY_CLASSES = 2**24, 1024
+# With fewer logits, the fused head's small launches cost more than XLA's passes over the logits.
+_MANY_LOGITS = 2**24
+# It also makes more passes over `x`, so a token's logits must be this many times as long.
+_CLASSES_PER_WIDTH = 4
 
 
 def fuse_heads(sites: list[Site]) -> list[Site]:
@@ -156,13 +160,23 @@ def _call(
     for value in inputs_of(forms.values()):
         visit(value)
     assert isinstance(site.call, Multiply)
-    return CrossEntropy(site.call, reader, *head, forms, inputs, results)
+    return CrossEntropy(site.call, _is_a_table(site), reader, *head, forms, inputs, results)
+
+
+def _is_a_table(site: Site) -> bool:
+    """Whether the weight has a row for each class in memory, as a tied embedding does."""
+    is_table, node = site.weight_axes.free < site.weight_axes.summed, site.weights["w"].producer
+    while node and node.name in ("transpose", *IN_PLACE):
+        is_table, node = is_table != (node.name == "transpose"), node.operands[0].producer
+    return is_table
 
 
 def _why_no_faster(site: Site, call: CrossEntropy) -> Reason | None:
     product = site.product
     if call.product.recipe:
         return Reason.HEAD_HAS_A_RECIPE
-    is_large = product.m * product.n >= _MANY_LOGITS and product.n >= _MANY_CLASSES
-    is_faster = is_large and site.arrays["x"].aval.dtype != F16
+    is_large = product.m * product.n >= _MANY_LOGITS and product.n >= _CLASSES_PER_WIDTH * product.k
+    # Without the kernel, 16-bit operands would get float32 logits, which XLA does not write.
+    dtype = site.arrays["x"].aval.dtype
+    is_faster = is_large and dtype != F16 and (dtype != BF16 or devices.current_device().is_hopper)
     return None if is_faster or site.is_picked else Reason.HEAD_AS_FAST
