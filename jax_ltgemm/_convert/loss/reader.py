@@ -228,7 +228,7 @@ class Reader:
                 if not isinstance(known, np.ndarray) or column.aval.shape != (*places, 1):
                     return False
                 along[axis] = np.broadcast_to(known, column.aval.shape)[..., 0]
-        wanted = np.unravel_index(np.arange(math.prod(places)).reshape(places), tokens or [1])
+        wanted = [x.reshape(places) for x in np.indices(tokens)]
         return all((along.get(axis, 0) == x).all() for axis, x in enumerate(wanted))
 
 
