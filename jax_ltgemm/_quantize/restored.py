@@ -2,7 +2,7 @@
 
 Orbax stores only leaves and their paths, which are the same for both, and casts each leaf to its
 target's type. The paths cannot change, or older checkpoints would not open. So the values must
-tell: a cast to int8 saturates the largest codes, and leaves only integers that FP8 can hold. A cast
+tell: a cast to int8 saturates or wraps the largest codes, and leaves only integers that FP8 can hold. A cast
 to FP8 leaves only integers too, and rounds the largest to 128.
 """
 
@@ -53,7 +53,8 @@ def _was_fp8(codes: np.ndarray) -> bool:
     levels = len(np.unique(abs(large)))
     # Our int8 has no -128, and rarely has anyone's with so few values.
     is_telling = levels >= (1 if -128 in values else _FEWEST_LEVELS)
-    return 127 in values and is_telling and bool((large.astype(E4M3).astype(F32) == large).all())
+    is_at_a_limit = 127 in values or -128 in values
+    return is_at_a_limit and is_telling and bool((large.astype(E4M3).astype(F32) == large).all())
 
 
 def _was_int8(codes: np.ndarray) -> bool:

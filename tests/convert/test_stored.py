@@ -16,6 +16,7 @@ from jax.sharding import PartitionSpec as P
 import jax_ltgemm as lt
 from jax_ltgemm import linen as lt_linen
 from jax_ltgemm import nnx as lt_nnx
+from jax_ltgemm._quantize import restored
 from tests.fixtures.stored_weights_v1 import make as version_1
 from tests.support.converted import assert_same, integers, normal, spec
 
@@ -121,6 +122,12 @@ def test_orbax_refuses_to_restore_fp8_as_int8(make, checkpointer, tmp_path):
             checkpointer.restore(tmp_path / "fp8", each)
     checkpointer.save(tmp_path / "int8", target)
     assert_same(checkpointer.restore(tmp_path / "int8", target), target)
+
+
+@pytest.mark.parametrize("cast", [lambda x: x.clip(-128, 127), lambda x: x], ids=["clip", "wrap"])
+def test_fp8_is_recognised_however_tensorstore_casts_it(cast):
+    codes = np.asarray(lt.quantize(normal(64, 64), block=(1, -1)).data, np.int32)
+    assert restored._was_fp8(cast(codes).astype(np.int8))
 
 
 @pytest.mark.parametrize("make", [traced, in_linen, in_nnx])
