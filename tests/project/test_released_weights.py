@@ -32,8 +32,10 @@ each_library = pytest.mark.parametrize("library", ["orbax", "msgpack", "pickle"]
 
 
 @pytest.fixture(autouse=True)
-def on_the_cpu():
+def on_the_cpu(monkeypatch):
     """The stored outputs come from the CPU. A GPU rounds differently."""
+    # With no target, Orbax looks among these for the device that saved a checkpoint.
+    monkeypatch.setattr(jax, "local_devices", functools.partial(jax.local_devices, backend="cpu"))
     with jax.default_device(jax.devices("cpu")[0]):
         yield
 
