@@ -137,7 +137,9 @@ CALLS = {
 
 def both_passes(function, x, w):
     out, backward = jax.vjp(function, x, w)
+    # Its rows differ in size for the same reason as the operands' below.
     spread = jax.random.uniform(jax.random.key(0), out.shape, F32)
+    spread *= jax.random.uniform(jax.random.key(1), (len(out), 1), F32, 0.25, 1)
     return out, *backward(spread.astype(out.dtype))
 
 
