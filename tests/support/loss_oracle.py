@@ -99,6 +99,8 @@ def assert_right(found, arrays, cotangent=1, largest_logit=16, **options):
         # Smoothing is subtracted afterwards, and a cap's slope has only an absolute precision.
         floor = sizes[name].max(initial=0) if is_signed or options.get("soft_cap") else 1e-20
         slack = (TOLERANCES[dtype] + of_logits) * (sizes[name] + floor / 4)
+        if options.get("reduction") != "none" and np.frexp(abs(cotangent))[0] != 0.5:
+            slack *= 4 / 3  # A sum's gradients are finished first, and then scaled and rounded.
         slack += 2**-24 if got.dtype == F16 else 0
         wrong = ~(np.abs(wide(got) - want_gradients[name]) <= slack)
         assert not wrong.any(), (
