@@ -2,8 +2,8 @@
 
 Orbax stores only leaves and their paths, which are the same for both, and casts each leaf to its
 target's type. The paths cannot change, or older checkpoints would not open. So the values must
-tell: a cast to int8 saturates or wraps the largest codes, and leaves only integers that FP8 can hold. A cast
-to FP8 leaves only integers too, and rounds the largest to 128.
+tell: a cast to int8 saturates or wraps the largest codes, and leaves only integers that FP8 can
+hold. A cast to FP8 leaves only integers too, and rounds the largest to 128.
 """
 
 from typing import Any

@@ -167,6 +167,12 @@ def test_zero_times_nan_is_nan(gemm, factor, where, dtype, zero):
     assert np.isnan(out[3, 3]) and not out[4:, 4:].any()
 
 
+@pytest.mark.parametrize(("dtype", "alpha"), [(BF16, 0), (F32, 0), (F32, np.ones((), F32))])
+def test_a_kernel_that_might_skip_the_product_gets_no_factor_of_zero(dtype, alpha):
+    (record,) = lt.explain(lambda a: lt.gemm(a, a, alpha=alpha), spec((256, 256), dtype))
+    assert "skip the product" in record.reason
+
+
 # ---- Precision.
 
 

@@ -203,6 +203,11 @@ def _complete(
         compute == "32I" and (sources or alpha != 1 or problem.activation),
         "int8 kernels have no epilogue",
     )
+    # As BLAS allows, some kernels leave out the product if alpha is 0. We have seen it in float32.
+    _refuse_if(
+        alpha == 0 or ("alpha" in sources and problem.arithmetic.dtypes[0] == F32),
+        "a factor of 0 would make cuBLASLt skip the product, and lose a NaN in it",
+    )
     _refuse_if(
         "alpha" in sources and device.has_fault(DEVICE_SCALARS), f"{device} {DEVICE_SCALARS.effect}"
     )
