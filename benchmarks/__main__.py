@@ -12,6 +12,7 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 import jax
 
 from benchmarks import (
+    calibration,
     conversion,
     experts,
     longevity,
@@ -33,6 +34,7 @@ TABLES = {
     "weights": serving.report_products,
     "decoding": serving.report_steps,
     "conversion": conversion.report,
+    "calibration": calibration.report,
 }
 PARTS = ["models", "races", "steps", *TABLES, "sweep", "lowering", "longevity"]
 

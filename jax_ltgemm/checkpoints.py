@@ -2,7 +2,6 @@
 
 try:
     import safetensors  # noqa: F401
-    import tqdm  # noqa: F401
 except ModuleNotFoundError as error:
     raise ImportError(
         f'jax_ltgemm.checkpoints needs {error.name}: pip install "jax_ltgemm[checkpoints]"'

@@ -108,6 +108,7 @@ def quantize_weights(
     recipe: Recipe | str,
     where: Callable[[tuple[str, ...], Any], bool] | None = None,
     *,
+    group_size: int | None = None,
     axes: linen_weights.Axes | None = None,
     keep_metadata: bool = True,
 ) -> Any:
@@ -119,10 +120,11 @@ def quantize_weights(
     Args:
         params: The `"params"` collection, or all the variables.
         recipe: The one that the model will run with. It may also run with none, and must for
-            `"int4"`, which is `pack`'s default, and `"int8"`, which has a scale for each output.
+            `"int4"`, `"int8"`, `"mxfp4"` and `"nvfp4"`.
         where: `where(path, kernel)` picks kernels, `path` being the layer's, as for `substitute`.
             `None` picks all but output heads, routers and low-rank adapters, as `substitute` does.
             Those of layers that are named as convolutions or einsums are always left.
+        group_size: As for `jax_ltgemm.quantize_weights`, which can also calibrate.
         axes: `axes(path, kernel)` gives the axis or the adjacent axes of a picked kernel that its
             layer contracts. Those before them are a stack's, and those after them are features.
             If it is or returns `None`, they are guessed from names and shapes.
@@ -138,7 +140,7 @@ def quantize_weights(
     check_flags(keep_metadata=keep_metadata)
     if axes is not None and not callable(axes):
         raise TypeError(f"axes is {axes!r}. Pass a function of (path, kernel), or None.")
-    format = parse_format("recipe", recipe)
+    format = parse_format("recipe", recipe, group_size)
     older_checkpoints.check_restored(params)
     older_checkpoints.watch_flax_restores()
     return linen_weights.quantize_kernels(params, format, where, axes, keep_metadata)

@@ -100,7 +100,11 @@ def convert(
 
 
 def quantize_weights(
-    model: _Model, recipe: Recipe | str, where: layers.Where | None = None
+    model: _Model,
+    recipe: Recipe | str,
+    where: layers.Where | None = None,
+    *,
+    group_size: int | None = None,
 ) -> _Model:
     """What `convert` gives, with the kernel of each picked linear layer frozen in 8 or 4 bits.
 
@@ -109,10 +113,11 @@ def quantize_weights(
     of an output head, a router or a low-rank adapter. The variable keeps its metadata, whose
     `out_sharding` names the axes `[..., K, N]`, as `jax_ltgemm.device_put` takes them.
 
-    `recipe` may also be `"int4"`, which is `pack`'s default, or `"int8"`, which has a scale for
-    each output. The picked layers then run with no recipe, even if they had one.
+    `recipe` may also be `"int4"`, `"int8"`, `"mxfp4"` or `"nvfp4"`. The picked layers then run with
+    no recipe, even if they had one. These formats and `group_size` are those of
+    `jax_ltgemm.quantize_weights`, which also takes a model, and can calibrate it.
     """
-    format = parse_format("recipe", recipe)
+    format = parse_format("recipe", recipe, group_size)
     older_checkpoints.watch_flax_restores()
     model, picked = _convert(model, where, _LINEAR)
     readers = collections.defaultdict(list)

@@ -9,7 +9,6 @@ import jax.numpy as jnp
 from jax import lax
 from jax.sharding import NamedSharding
 
-from jax_ltgemm._backends.record import Record, attach
 from jax_ltgemm._convert.equations import FLOATS, Equation
 from jax_ltgemm._convert.layout import NoLayout, clamp
 from jax_ltgemm._convert.moves import follow
@@ -75,7 +74,7 @@ def as_array(value: Any, aval: Any, use: str) -> Any:
         return value
     array = compute_as(aval, lambda view: view.widen(aval.dtype).reshape(aval.shape), value)
     reason = f"dequantises a frozen weight of shape {aval.shape} for {use}"
-    return _with_note(array, value, aval, reason)
+    return value.with_note(array, aval.dtype, reason)
 
 
 def compute_as(aval: Any, function: Callable[..., jax.Array], *args: Any) -> jax.Array:
@@ -102,16 +101,7 @@ def _constrain(view: View, sharding: NamedSharding, aval: Any) -> View:
     except NoLayout:
         (codes, *others), tree = jax.tree.flatten(view)
         reason = f"drops the constraint {sharding.spec}, which would cut a frozen weight's groups"
-        return jax.tree.unflatten(
-            tree, [_with_note(lax.optimization_barrier(codes), view, aval, reason), *others]
-        )
+        codes = view.with_note(lax.optimization_barrier(codes), aval.dtype, reason)
+        return jax.tree.unflatten(tree, [codes, *others])
     shardings = jax.tree.map(lambda spec: sharding.update(spec=spec), specs)
     return View(lax.with_sharding_constraint(compact.weight, shardings), compact.layout)
-
-
-def _with_note(array: jax.Array, view: View, aval: Any, reason: str) -> jax.Array:
-    """The array, with a record for `explain` about the view."""
-    weight = view.weight
-    dtypes = weight.code_type, str(weight.scale.dtype), str(aval.dtype)
-    record = Record(0, weight.shape[-1], weight.shape[-2], 1, dtypes, "xla", reason=reason)
-    return attach(record, [array])[0]

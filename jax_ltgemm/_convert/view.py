@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import AbstractMesh, Mesh, PartitionSpec
 
+from jax_ltgemm._backends.record import Record, attach
 from jax_ltgemm._convert import cut
 from jax_ltgemm._convert.layout import Factor, Layout, NoLayout, in_source_order, join, merge, size
 from jax_ltgemm._core.axes import ceil_div
@@ -36,7 +37,8 @@ class View:
             if start or size(_along(layout, axis)) < self.weight.shape[axis]:
                 shifts[axis] = shifts.get(axis, 0) + start
         starts = (0,) * rank + layout.starts[rank:]
-        return View(self.weight, dataclasses.replace(layout, starts=starts, shifts=shifts))
+        layout = dataclasses.replace(layout, starts=starts, shifts=shifts)
+        return dataclasses.replace(self, layout=layout)
 
     def selection(self, axis: int, gathered: Mapping[Factor, jax.Array] = {}) -> cut.Selection:
         """What is in view along an axis of the weight. `gathered` has indices for some factors."""
@@ -103,6 +105,13 @@ class View:
 
     def widen(self, dtype: np.dtype, gathered: Mapping[Factor, jax.Array] = {}) -> jax.Array:
         """Dequantises what is in view, and gives it an axis for each factor."""
+        factors = _factors(self.layout)
+        stored, values = in_source_order(factors), self._selected(dtype, gathered)
+        values = values.reshape([gathered[x].size if x in gathered else x.length for x in stored])
+        return values.transpose([stored.index(x) for x in factors])
+
+    def _selected(self, dtype: np.dtype, gathered: Mapping[Factor, jax.Array]) -> jax.Array:
+        """What is in view, with the weight's own axes."""
         weight, rows = self.weight, None
         for axis in range(weight.ndim):
             selection = self.selection(axis, gathered)
@@ -111,13 +120,15 @@ class View:
             except NoLayout:
                 rows = selection.indices()
         if isinstance(weight, Packed) and rows is not None:
-            values = cut.widen_packed_rows(weight, rows, dtype)
-        else:
-            values = weight.dequantize(dtype)
-        factors = _factors(self.layout)
-        stored = in_source_order(factors)
-        values = values.reshape([gathered[x].size if x in gathered else x.length for x in stored])
-        return values.transpose([stored.index(x) for x in factors])
+            return cut.widen_packed_rows(weight, rows, dtype)
+        return weight.dequantize(dtype)
+
+    def with_note(self, array: jax.Array, dtype: np.dtype, reason: str) -> jax.Array:
+        """The array, with a record for `explain` about this view, which stands for `dtype`."""
+        weight = self.weight
+        dtypes = weight.code_type, str(weight.scale.dtype), str(dtype)
+        record = Record(0, weight.shape[-1], weight.shape[-2], 1, dtypes, "xla", reason=reason)
+        return attach(record, [array])[0]
 
     def split(self, spec: PartitionSpec, mesh: Mesh | AbstractMesh) -> tuple[Any, Layout]:
         """The specs that shard a compact view's leaves as `spec` would, and a shard's layout."""

@@ -12,6 +12,7 @@ from jax_ltgemm._convert.stored import tiled_part
 from jax_ltgemm._fp8.recipe import Recipe, check_weight
 from jax_ltgemm._quantize.frozen import Frozen, Weight
 from jax_ltgemm._quantize.quantized import Quantized
+from jax_ltgemm._quantize.tiled import unbox
 
 Ranks = tuple[int, int]  # How many of a kernel's last axes are contracted, and then features.
 
@@ -31,11 +32,15 @@ def _check_format(kernel: Frozen, format: Format) -> Frozen:
     if isinstance(format, Recipe):
         check_weight(name, weight, format)
         return kernel
-    stored = weight.code_type
-    if stored.removeprefix("u") != format:
+    # An integer kernel keeps its own groups, as a loaded one must.
+    stored, wanted = weight.code_type, format.dtype.name.removeprefix("u")
+    if format.scale_type:
+        stored += f" with {unbox(weight.scale).dtype} scales"
+        wanted += f" with {format.scale_type} scales"
+    if stored.removeprefix("u") != wanted:
         raise ValueError(
-            f'{name} holds {stored}, not "{format}". Start from the unquantised weights, or leave '
-            "it out with `where`."
+            f"{name} holds {stored}, not {wanted}. Start from the unquantised weights, or leave it "
+            "out with `where`."
         )
     return kernel
 

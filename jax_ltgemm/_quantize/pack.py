@@ -1,6 +1,7 @@
 """`pack`, which rounds a weight to 4 or 8 bits."""
 
 import functools
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,10 +12,51 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jax_ltgemm._core.axes import pad_axis
 from jax_ltgemm._core.checks import as_array, check_quantizable
-from jax_ltgemm._core.dtypes import BF16, CODE_TYPES, E2M1, F32, I8, I32, U4, U8
+from jax_ltgemm._core.dtypes import (
+    BF16,
+    CODE_TYPES,
+    E2M1,
+    E4M3,
+    E8M0,
+    F32,
+    FP8,
+    I8,
+    I32,
+    U4,
+    U8,
+    saturating_cast,
+)
 from jax_ltgemm._core.packing import Packing
 from jax_ltgemm._quantize.packed import Packed, check_group_size, count_groups
 from jax_ltgemm._quantize.reference import NEGLIGIBLE
+
+
+class Scheme(NamedTuple):
+    """A kind of `Packed` weight.
+
+    Attributes:
+        scale_type: E8M0, or E4M3, which comes with a factor for each matrix. With `None`, scales
+            are bfloat16 if the weight is, and otherwise float32.
+    """
+
+    dtype: np.dtype
+    group_size: int
+    scale_type: np.dtype | None = None
+
+
+MXFP4, NVFP4 = Scheme(E2M1, 32, E8M0), Scheme(E2M1, 16, E4M3)
+
+
+class Grid(NamedTuple):
+    """The values that each group can hold. The arrays are float32, shaped as in `Packed`."""
+
+    scale: jax.Array
+    zero: jax.Array | None = None
+    factor: jax.Array | None = None
+
+    @property
+    def step(self) -> jax.Array:
+        return self.scale if self.factor is None else self.scale * self.factor
 
 
 def pack(w: ArrayLike, dtype: DTypeLike = jnp.uint4, *, group_size: int = 128) -> Packed:
@@ -35,51 +77,114 @@ def pack(w: ArrayLike, dtype: DTypeLike = jnp.uint4, *, group_size: int = 128) -
         raise TypeError(f"dtype is {dtype!r}. Pass one of {[each.name for each in CODE_TYPES]}.")
     if w.ndim < 2:
         raise ValueError(f"w has shape {w.shape}, but needs shape (..., K, N).")
-    dtype, group_size = np.dtype(dtype), check_group_size(group_size)
+    return pack_as(w, Scheme(np.dtype(dtype), check_group_size(group_size)))
 
-    sharding = jax.typeof(w).sharding if isinstance(w, jax.core.Tracer) else w.sharding
+
+def pack_as(w: jax.Array, scheme: Scheme) -> Packed:
+    """`pack`, for a checked weight."""
+    sharding: Any = jax.typeof(w).sharding if isinstance(w, jax.core.Tracer) else w.sharding
     if not isinstance(sharding, NamedSharding) or not any(sharding.spec):
-        return _pack(w, dtype, group_size)
-    spec = [None if axis == w.ndim - 2 else names for axis, names in enumerate(sharding.spec)]
-    whole_k = sharding.update(spec=PartitionSpec(*spec))
-    unit = Packing(dtype).per_word if group_size == -1 else group_size
-    sharding = whole_k if sharding.shard_shape(w.shape)[-2] % unit else sharding
+        return _pack(w, scheme)
+
+    def whole_along(*axes: int) -> NamedSharding:
+        spec = (None if axis - w.ndim in axes else x for axis, x in enumerate(sharding.spec))
+        return sharding.update(spec=PartitionSpec(*spec))
+
+    unit = Packing(scheme.dtype).per_word if scheme.group_size == -1 else scheme.group_size
+    sharding = whole_along(-2) if sharding.shard_shape(w.shape)[-2] % unit else sharding
     place = jax.sharding.reshard if sharding.mesh.are_all_axes_explicit else jax.device_put
-    packed = _pack(place(w, sharding), dtype, group_size)
-    return jax.tree.map(lambda x: place(x, whole_k if x.shape[-2] == 1 else sharding), packed)
-
-
-@functools.partial(jax.jit, static_argnums=(1, 2), inline=True)
-def _pack(w: jax.Array, dtype: np.dtype, group_size: int) -> Packed:
-    *stack, k, n = w.shape
-    count, length = count_groups(k, group_size), k if group_size == -1 else group_size
-    groups = pad_axis(lax.stop_gradient(w).astype(F32), -2, count * length)
-    groups = (
-        groups[..., None, :, :] if group_size == -1 else groups.reshape(*stack, count, length, n)
+    return jax.tree.map(
+        lambda x: place(x, whole_along(*(axis for axis in (-2, -1) if x.shape[axis] == 1))),
+        _pack(place(w, sharding), scheme),
     )
-    info = jnp.finfo(dtype) if dtype == E2M1 else jnp.iinfo(dtype)
-    least, most = float(info.min), float(info.max)
-    low, high = groups.min(-2, initial=0), groups.max(-2, initial=0)
+
+
+@functools.partial(jax.jit, static_argnums=1, inline=True)
+def _pack(w: jax.Array, scheme: Scheme) -> Packed:
+    groups = in_groups(lax.stop_gradient(w).astype(F32), scheme.group_size)
+    scale_type = scheme.scale_type or (BF16 if w.dtype == BF16 else F32)
+    scheme = scheme._replace(scale_type=scale_type)
+    low, high = ranges_of(groups)
+    grid = grid_for(low, high, scheme, _factor(low, high) if scale_type == E4M3 else None)
+    codes = round_groups(groups, grid, scheme.dtype)
+    is_one_group = scheme.group_size == -1
+    codes = codes[..., 0, :, :] if is_one_group else lax.collapse(codes, -3, -1)
+    return assemble(codes[..., : w.shape[-2], :], grid, scheme)
+
+
+def in_groups(w: jax.Array, group_size: int) -> jax.Array:
+    """`[..., groups, group_size, N]`, with zeros to fill the last group."""
+    *stack, k, n = w.shape
+    if group_size == -1:
+        return w[..., None, :, :]
+    count = count_groups(k, group_size)
+    return pad_axis(w, -2, count * group_size).reshape(*stack, count, group_size, n)
+
+
+def ranges_of(groups: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Each group's least and greatest value, or 0. The latter is NaN if any is not finite."""
+    high = jnp.where(jnp.isfinite(groups).all(-2), groups.max(-2, initial=0), jnp.nan)
+    return groups.min(-2, initial=0), high
+
+
+def grid_for(low: jax.Array, high: jax.Array, scheme: Scheme, factor: jax.Array | None) -> Grid:
+    """The grid that spans these ranges, with scales that the scheme's type holds exactly."""
+    least, most = _limits(scheme.dtype)
     scale = high / most - low / most if least == 0 else jnp.maximum(high, -low) / most
-    scale = jnp.where(scale < NEGLIGIBLE, 1, scale)
-    scale = jnp.where(jnp.isfinite(groups).all(-2), scale, jnp.nan)
-    if w.dtype == BF16:
-        scale = _round_up_to_bfloat16(scale)
+    scale = jnp.where(scale < NEGLIGIBLE, 1 if factor is None else 0, scale)
+    if scheme.scale_type == BF16:
+        scale = _round_up(scale, 0xFFF8, 16)  # An excess of a few float32 ulps is ignored.
+    elif scheme.scale_type == E8M0:
+        # Clipping 7 to 6 is no worse than rounding 5, and spares the rest a step twice as long.
+        scale = _round_up(scale * (6 / 7), 2**23 - 1, 23)
+    elif factor is not None:
+        smallest = float(jnp.finfo(E4M3).smallest_subnormal)
+        scale = saturating_cast(jnp.maximum(scale / factor, smallest), E4M3).astype(F32)
+    zero = jnp.clip(jnp.nan_to_num(jnp.round(-low / scale)), 0, most) if least == 0 else None
+    return Grid(scale, zero, factor)
 
-    codes, zero = groups / scale[..., None, :], None
-    if dtype != E2M1:
+
+def nearest_codes(
+    w: jax.Array, step: jax.Array, zero: jax.Array | None, dtype: np.dtype
+) -> jax.Array:
+    """The codes of this type that are nearest to `w`, in float32."""
+    codes = w / step
+    if dtype in FP8:
+        return saturating_cast(codes, dtype).astype(F32)
+    if dtype == E2M1:
+        spacing = jnp.where(abs(codes) < 2, 0.5, jnp.where(abs(codes) < 4, 1, 2))
+        codes = jnp.round(codes / spacing) * spacing
+    else:
         codes = jnp.round(codes)
-    if least == 0:
-        zero = jnp.nan_to_num(jnp.round(-low / scale))
-        codes += zero[..., None, :]
-        zero = zero.astype(I8 if dtype == U4 else U8)
-    codes = jnp.clip(jnp.nan_to_num(codes), least, most)
-    codes = codes[..., 0, :, :] if group_size == -1 else lax.collapse(codes, -3, -1)[..., :k, :]
-    scale = scale.astype(BF16 if w.dtype == BF16 else F32)
-    return Packed.from_codes(codes.astype(dtype), scale, zero, group_size=group_size)
+    return jnp.clip(codes if zero is None else codes + zero, *_limits(dtype))
 
 
-def _round_up_to_bfloat16(scale: jax.Array) -> jax.Array:
-    """Rounding down would clip a group's extremes. An excess of a few float32 ulps is ignored."""
-    rounded = ((scale.view(I32) + 0xFFF8) & ~0xFFFF).view(F32)
+def round_groups(groups: jax.Array, grid: Grid, dtype: np.dtype) -> jax.Array:
+    """`nearest_codes`, for the result of `in_groups`."""
+    zero = None if grid.zero is None else grid.zero[..., None, :]
+    return nearest_codes(groups, grid.step[..., None, :], zero, dtype)
+
+
+def assemble(codes: jax.Array, grid: Grid, scheme: Scheme) -> Packed:
+    """The weight with these codes `[..., K, N]`. Only a scale can hold a NaN."""
+    zero = None if grid.zero is None else grid.zero.astype(I8 if scheme.dtype == U4 else U8)
+    codes, scale = jnp.nan_to_num(codes).astype(scheme.dtype), grid.scale.astype(scheme.scale_type)
+    packed = Packed.from_codes(codes, scale, zero, group_size=scheme.group_size)
+    return packed._replace(factor=grid.factor)
+
+
+def _limits(dtype: np.dtype) -> tuple[float, float]:
+    info = jnp.finfo(dtype) if dtype in (E2M1, *FP8) else jnp.iinfo(dtype)
+    return float(info.min), float(info.max)
+
+
+def _factor(low: jax.Array, high: jax.Array) -> jax.Array:
+    """NVFP4's scale for each matrix, which makes its largest group's scale the largest of E4M3."""
+    largest = jnp.nan_to_num(jnp.maximum(high, -low)).max((-2, -1), keepdims=True, initial=0)
+    return jnp.where(largest < NEGLIGIBLE, 1, largest / (_limits(E2M1)[1] * _limits(E4M3)[1]))
+
+
+def _round_up(scale: jax.Array, increment: int, dropped_bits: int) -> jax.Array:
+    """Rounding down would clip a group's extremes."""
+    rounded = ((scale.view(I32) + increment) & -(2**dropped_bits)).view(F32)
     return jnp.where(jnp.isnan(scale), scale, rounded)

@@ -6,7 +6,7 @@ import jax
 import pytest
 
 import jax_ltgemm as lt
-from benchmarks import kernels, whole_steps
+from benchmarks import calibration, kernels, whole_steps
 from benchmarks.__main__ import PARTS, main
 from benchmarks.language_models import Gpt2, Llama
 
@@ -61,6 +61,12 @@ def test_each_model_lowers_for_cuda_at_its_full_width(case):
     records = lt.explain(jax.grad(whole_steps.losses(model)["fp8_tensor"]), params, tokens)
     in_fp8 = [x.implementation for x in records if x.dtypes[0].startswith("float8")]
     assert len(in_fp8) >= 12 and set(in_fp8) == {"cublaslt"}
+
+
+def test_calibration_is_timed_and_checked(on_the_cpu):
+    model = Llama(layers=1, width=32, hidden=32, query_heads=1, key_heads=1, head=32, vocabulary=9)
+    cells = calibration.row(2, 3, 64, model).strip("| ").split(" | ")
+    assert cells[:2] == ["2", "3 x 64"] and 0 < float(cells[-1]) < 0.9
 
 
 def test_kernels_are_added_up_by_kind():

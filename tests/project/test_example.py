@@ -6,7 +6,8 @@ import jax
 import numpy as np
 import pytest
 
-from examples import experts, transformer
+import jax_ltgemm as lt
+from examples import experts, qlora, transformer
 
 # A recipe spares narrower layers.
 SMALL = transformer.Sizes(1, 512, 512, batch=2, length=16, steps=10, dtype="float32")
@@ -45,3 +46,13 @@ def test_the_mixture_of_experts_learns_with_and_without_fp8(capsys, tmp_path):
     losses = np.array(re.findall(r"from (\S+) to (\S+)", capsys.readouterr().out), float)
     assert losses.shape == (2, 2) and (losses[:, 1] < losses[:, 0] - 0.5).all()
     assert (tmp_path / "loss.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_adapters_learn_past_4_bit_weights_and_a_fused_loss():
+    model, losses = qlora.main(width=32, steps=40, batch=1)
+    assert losses[-1] < losses[0] - 1
+    records = lt.explain(lambda *args: qlora.gradient(*args), model, np.zeros((32, 33), np.int32))
+    assert sum("uint4" in x.dtypes for x in records) >= 2
+    assert any("cross_entropy" in x.fused for x in records)
+    assert not any(x.reason.startswith("dequantises") for x in records)
