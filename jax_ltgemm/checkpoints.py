@@ -1,4 +1,4 @@
-"""Loads Hugging Face checkpoints, with their quantised weights kept in 4 or 8 bits."""
+"""Loads and saves Hugging Face checkpoints, with their quantised weights kept in 4 or 8 bits."""
 
 try:
     import safetensors  # noqa: F401
@@ -8,5 +8,6 @@ except ModuleNotFoundError as error:
     ) from error
 
 from jax_ltgemm._checkpoints.load import load
+from jax_ltgemm._checkpoints.save import save
 
-__all__ = ["load"]
+__all__ = ["load", "save"]

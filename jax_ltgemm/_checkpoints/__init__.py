@@ -1,1 +1,1 @@
-"""Reads Hugging Face checkpoints, and turns their quantised layers into frozen weights."""
+"""Reads and writes Hugging Face checkpoints, whose quantised layers are frozen weights."""

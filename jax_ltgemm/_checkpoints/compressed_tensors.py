@@ -36,9 +36,10 @@ _FORMATS = {
 
 @dataclasses.dataclass(frozen=True)
 class _Scheme:
-    """One of the `config_groups`."""
+    """One of the `config_groups`. Its targets may name every layer of a large model."""
 
-    targets: tuple[str, ...]
+    targets: frozenset[str]
+    patterns: tuple[str, ...]  # The targets that are regular expressions.
     type: str
     bits: int
     block: Block
@@ -79,11 +80,11 @@ def _parse_scheme(group: Settings, settings: Settings) -> _Scheme:
     block = _parse_block(weights, kind, bits, format)
     symmetric = weights.choice("symmetric", (True, False) if kind == "int" else [True], True)
     reordered = weights.values.get("actorder") in (True, "group", "dynamic")
-    targets = tuple(map(str, group.get("targets", list, [])))
-    for target in targets:
-        if target.startswith("re:"):
-            group.pattern("targets", target[3:])
-    return _Scheme(targets, kind, bits, block, symmetric, reordered)
+    targets = list(map(str, group.get("targets", list, [])))
+    patterns = tuple(target for target in targets if target.startswith("re:"))
+    for pattern in patterns:
+        group.pattern("targets", pattern[3:])
+    return _Scheme(frozenset(targets), patterns, kind, bits, block, symmetric, reordered)
 
 
 def _parse_block(weights: Settings, kind: str, bits: int, format: str) -> Block:
@@ -129,9 +130,8 @@ def _scheme_of(layer: Layer, schemes: list[_Scheme]) -> _Scheme:
 def _targeting(layer: Layer, schemes: list[_Scheme]) -> list[_Scheme]:
     """A target that is the layer's name comes before a pattern, and that before its class."""
     name = layer.prefix
-    targets = {target for scheme in schemes for target in scheme.targets}
-    patterns = sorted(x for x in targets if x.startswith("re:") and re.match(x[3:], name))
-    ranked = (name, *patterns, "Embedding" if is_embedding(layer) else "Linear")
+    patterns = sorted({x for scheme in schemes for x in scheme.patterns if re.match(x[3:], name)})
+    ranked = (name, *patterns, "Embedding" if is_embedding(name) else "Linear")
     return [x for target in ranked for x in reversed(schemes) if target in x.targets]
 
 

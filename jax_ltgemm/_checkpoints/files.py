@@ -17,10 +17,10 @@ import safetensors
 
 from jax_ltgemm._checkpoints.settings import Settings
 
-_INDEX, _SINGLE_FILE = "model.safetensors.index.json", "model.safetensors"
+INDEX, SINGLE_FILE = "model.safetensors.index.json", "model.safetensors"
 _ADAPTER = "adapter_model.safetensors"  # PEFT's, which holds none of the model.
 _OTHER_FORMATS = (".bin", ".pt", ".pth", ".gguf", ".h5", ".msgpack")
-_TYPES = {
+TYPES = {
     **{f"I{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
     **{f"U{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)},
     **{f"F{bits}": f"float{bits}" for bits in (16, 32, 64)},
@@ -85,7 +85,7 @@ def _find_entry(config: Settings) -> Path | None:
     """The file or the index that transformers would open. Saving again can leave others behind."""
     if "transformers_weights" in config:
         return _path_at(config, "transformers_weights")
-    paths = (config.path.with_name(name) for name in (_SINGLE_FILE, _INDEX))
+    paths = (config.path.with_name(name) for name in (SINGLE_FILE, INDEX))
     return next(filter(os.path.lexists, paths), None)
 
 
@@ -114,7 +114,7 @@ def _find_files(folder: Path) -> set[Path]:
             f" Only safetensors files can be read, and it has {', '.join(others)}. To convert "
             "the model, open it with transformers and call save_pretrained."
         )
-        raise FileNotFoundError(f"{folder} has no {_SINGLE_FILE}.{hint if others else ''}")
+        raise FileNotFoundError(f"{folder} has no {SINGLE_FILE}.{hint if others else ''}")
     for path in sorted(paths):
         if shard := re.fullmatch(r"(.*\D|)(\d+)(-of-(\d+).*)", path.name):
             # Opening a shard that is missing then raises.
@@ -132,9 +132,9 @@ def _tensors_in(path: Path) -> Iterator[Tensor]:
             # The library has checked that the tensors fill the rest of the file, with no gaps.
             for name in file.offset_keys():
                 entry = file.get_slice(name)
-                if entry.get_dtype() not in _TYPES:
+                if entry.get_dtype() not in TYPES:
                     raise ValueError(f"{name} in {path} has unsupported type {entry.get_dtype()}.")
-                dtype = np.dtype(getattr(jnp, _TYPES[entry.get_dtype()]))
+                dtype = np.dtype(getattr(jnp, TYPES[entry.get_dtype()]))
                 tensor = Tensor(name, dtype, tuple(entry.get_shape()), path, offset)
                 offset += tensor.nbytes
                 yield tensor

@@ -15,7 +15,7 @@ from jax_ltgemm._checkpoints.layer import (
 )
 from jax_ltgemm._checkpoints.repack import Layout, as_frozen, as_quantized
 from jax_ltgemm._core.axes import BLOCK
-from jax_ltgemm._core.dtypes import E2M1, E4M3, E8M0, F32, FP8, I8, U8
+from jax_ltgemm._core.dtypes import E2M1, E4M3, E8M0, F32, F64, FP8, I8, U8
 from jax_ltgemm._quantize.frozen import Frozen
 
 MXFP4_GROUP, NVFP4_GROUP = 32, 16
@@ -96,8 +96,10 @@ def _take_factor(layer: Layer, scales: str, shape: tuple[int, ...]) -> np.ndarra
     is_inverse = layer.codes == ".weight_packed"
     suffix = ".weight_global_scale" if is_inverse else f"{scales}_2"
     is_shared = layer.peek(suffix).size == 1
-    factor = layer.take_blocks(suffix, (1,) * len(shape) if is_shared else shape, WHOLE).astype(F32)
-    return np.broadcast_to(1 / factor if is_inverse else factor, block_counts(shape, WHOLE))
+    covered = (1,) * len(shape) if is_shared else shape
+    stored = layer.take_blocks(suffix, covered, WHOLE, (*SCALE_TYPES, F64)).astype(F64)
+    factor = (1 / stored if is_inverse else stored).astype(F32)
+    return np.broadcast_to(factor, block_counts(shape, WHOLE))
 
 
 def _refuse_shape(layer: Layer, suffix: str) -> NoReturn:

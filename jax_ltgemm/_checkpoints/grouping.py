@@ -120,6 +120,15 @@ def plain_tensors(tensors: dict[str, Tensor], layers: list[Layer]) -> list[Tenso
     return plain
 
 
+def names_of_arrays(tensors: dict[str, Tensor], *, is_quantised: bool) -> set[str]:
+    """The tensors that `load` would return as they are. It reads none of them."""
+    if not is_quantised:
+        check_is_unquantised(tensors)
+        return set(tensors)
+    plain = plain_tensors(tensors, find_layers(tensors))
+    return {tensor.name for tensor in plain if not _INPUT_FACTOR.search(tensor.name)}
+
+
 def _is_for_rounding(tensor: Tensor, tensors: dict[str, Tensor]) -> bool:
     """A model's own parameter may have such a name, if it is a vector or belongs to no product."""
     module, _, last = tensor.name.rpartition(".")

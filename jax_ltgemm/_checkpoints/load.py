@@ -1,22 +1,19 @@
 """`load`, which reads a checkpoint one weight at a time."""
 
-import math
 import os
 from pathlib import Path
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from tqdm import tqdm
 
 from jax_ltgemm._checkpoints import architecture, grouping
 from jax_ltgemm._checkpoints.files import Tensor, list_tensors
 from jax_ltgemm._checkpoints.layer import Format, Layer
 from jax_ltgemm._checkpoints.methods import find_format
+from jax_ltgemm._checkpoints.progress import bar_of_bytes
 from jax_ltgemm._checkpoints.settings import Settings
 from jax_ltgemm._quantize.frozen import Frozen, Weight
-
-_PROGRESS_STEPS = 20  # Few enough for a log file, however long the load takes.
 
 
 def load(directory: str | os.PathLike[str], *, progress: bool = True) -> dict[str, Weight]:
@@ -58,15 +55,7 @@ def load(directory: str | os.PathLike[str], *, progress: bool = True) -> dict[st
 
     params: dict[str, Weight] = {}
     total = sum(tensor.nbytes for tensor in plain) + sum(layer.nbytes for layer in layers)
-    with tqdm(
-        desc=f"Loading {folder}",
-        total=total,
-        unit="B",
-        unit_scale=True,
-        miniters=total / _PROGRESS_STEPS,
-        maxinterval=math.inf,
-        disable=not progress,
-    ) as bar:
+    with bar_of_bytes(f"Loading {folder}", total, progress) as bar:
         # Waiting for each weight lets the host's copy of it be freed.
         for layer in layers:
             assert format
@@ -83,10 +72,10 @@ def _read_layer(layer: Layer, format: Format, config: Settings) -> Frozen:
     grouping.check_all_taken(layer, weight)
     # GPTQ stores an embedding [V, D] as a `Linear` with V inputs.
     is_table = layer.codes == ".qweight" and (
-        architecture.is_embedding(layer)
-        or architecture.has_vocabulary_as_inputs(layer, weight.shape, config)
+        architecture.is_embedding(layer.prefix)
+        or architecture.has_vocabulary_as_inputs(layer.prefix, weight.shape, config.values)
     )
-    is_conv1d = format.transposes_conv1d and architecture.is_conv1d(layer, config)
+    is_conv1d = format.transposes_conv1d and architecture.is_conv1d(layer.prefix, config.values)
     return weight.mT if is_table or is_conv1d else weight
 
 

@@ -1,6 +1,8 @@
 """Finds a folder's quantisation settings, and the format that their `quant_method` names."""
 
 import re
+from collections.abc import Mapping
+from typing import Any
 
 from jax_ltgemm._checkpoints import fp8, gptq
 from jax_ltgemm._checkpoints.compressed_tensors import compressed_tensors
@@ -18,6 +20,7 @@ _FORMATS = {
     "auto-round": gptq.auto_round,
     "modelopt": modelopt,
 }
+_SETTINGS_KEYS = ("quantization_config", "compression_config")
 # Where a multimodal model keeps the configuration of its language model.
 _LANGUAGE_MODEL = ("text_config", "llm_config", "language_config")
 # Tensors look the same whatever these keys say, so two files must not disagree on them.
@@ -43,9 +46,18 @@ def find_format(config: Settings) -> Format | None:
     return _FORMATS[method](settings)
 
 
+def without_quantization(config: Mapping[str, Any]) -> dict[str, Any]:
+    """A copy of a model's configuration, with none of the settings that `find_format` reads."""
+    return {
+        key: without_quantization(x) if key in _LANGUAGE_MODEL and isinstance(x, Mapping) else x
+        for key, x in config.items()
+        if key not in _SETTINGS_KEYS
+    }
+
+
 def _settings_in_config(config: Settings) -> list[tuple[str, Settings]]:
     for model in (config, *map(config.section, _LANGUAGE_MODEL)):
-        for key in ("quantization_config", "compression_config"):
+        for key in _SETTINGS_KEYS:
             if (settings := model.section(key)).values:
                 by_modelopt = config.path.with_name("hf_quant_config.json").exists()
                 default = "modelopt" if by_modelopt else None
