@@ -106,11 +106,11 @@ def quantize_weights(
         complaints.append("quantize_weights picked no weight. Check `where`.")
     targets = {}
     for weight in picked:
-        name = uses[weight][0].origin.name
+        name, *_ = names = list({use.origin.name: None for use in uses[weight]})
         try:
             matrices = _arrange(by_name[name], uses[weight])
             nearest = _freeze(by_name[name], matrices, parsed)
-            targets[weight] = Target(name, by_name[name], matrices, uses[weight], nearest)
+            targets[weight] = Target(names, by_name[name], matrices, uses[weight], nearest)
         except NoLayout as reason:
             why = str(reason) or _HIDDEN_AXES
             complaints.append(f"quantize_weights leaves {name} as it is: {why}.")

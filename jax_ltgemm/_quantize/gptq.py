@@ -2,7 +2,7 @@
 
 With `H = x.T @ x`, a column's error `e = w - q` costs `e @ H @ e`. If `H = U @ U.T` with `U` upper
 triangular, that is a sum of squares, of which term k has only `e[:k + 1]`. Row k is rounded so as
-to make its own term least. This is the method of Frantar et al. (2022), without inverting `H`.
+to make its own term least. This is the method of Frantar et al. (2022).
 
 The most active inputs go first. All scales are chosen beforehand, so the groups stay where they
 are, and the result is stored like any other weight.
@@ -25,9 +25,11 @@ from jax_ltgemm._quantize.packed import Packed
 from jax_ltgemm._quantize.quantized import Quantized
 from jax_ltgemm._quantize.tiled import Tiled
 
-# These are added to the diagonal of `H`: a share of its mean, and a share of each entry for every
-# input that there is to a row. The fewer the rows, the more of their correlations are chance.
-_DAMPING, _DOUBT = 0.01, 1.0
+_DAMPING = 0.01  # This share of the diagonal's mean is added to it.
+# With few rows, much of what one input seems to say about another is chance, and relying on it
+# harms other data. So the diagonal also gets what the other inputs leave unexplained of each, times
+# K / rows, times this. Errors on unseen text vary little from 5 to 30.
+_DOUBT = 12
 _BLOCK = 64  # Rows whose effect on one another is computed row by row.
 # On a GPU the default is TF32, whose errors are larger than the damping of a quiet input.
 _PRECISION = lax.Precision.HIGHEST
@@ -40,8 +42,8 @@ class Statistics(NamedTuple):
     rows: jax.Array
 
     @staticmethod
-    def zeros(count: int, k: int) -> "Statistics":
-        return Statistics(jnp.zeros((count, k, k), F32), jnp.zeros(count, F32))
+    def zeros(count: int, k: int, sharding: Any = None) -> "Statistics":
+        return Statistics(*(jnp.zeros(x, F32, device=sharding) for x in ((count, k, k), (count,))))
 
     def are_finite(self) -> jax.Array:
         """No entry is larger than the diagonal's largest."""
@@ -70,11 +72,17 @@ def factorize(statistics: Statistics) -> Factors:
     h = sums / jnp.where(mean > 0, mean, 1)
     backwards = jnp.argsort(h.diagonal())
     ordered = h[backwards][:, backwards]
-    doubt = _DOUBT * k / jnp.maximum(statistics.rows, 1) * ordered.diagonal()
+    doubt = _DOUBT * k / jnp.maximum(statistics.rows, 1)
+    cholesky = functools.partial(lax.linalg.cholesky, symmetrize_input=False)
 
     def attempt(state: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
-        damped = ordered + jnp.diag(doubt + state[0])
-        return 10 * state[0], lax.linalg.cholesky(damped, symmetrize_input=False)
+        identity = jnp.eye(k, dtype=F32)
+        damped = ordered + state[0] * identity
+        inverse = lax.linalg.triangular_solve(
+            cholesky(damped), identity, left_side=True, lower=True
+        )
+        unexplained = 1 / jnp.sum(inverse**2, 0)
+        return 10 * state[0], cholesky(damped + jnp.diag(doubt * unexplained))
 
     def has_failed(state: tuple[jax.Array, jax.Array]) -> jax.Array:
         """Rounding errors can leave a singular matrix indefinite, even with the usual damping."""

@@ -84,16 +84,16 @@ def test_the_solver_gives_what_the_papers_recurrence_gives_in_float64():
 
 def test_degenerate_inputs_are_no_worse_than_nearest_and_none_at_all_give_nearest(monkeypatch):
     x = correlated(64)
-    inputs = [0 * x, x * (np.arange(K) % 3 == 0)[None], x[:1].repeat(64, 0), x * 1e15, x * 1e-17, x]
-    inputs, w = np.stack(inputs), np.stack([W, W, W, W * 1e-25, W * 1e25, 0 * W])
-    monkeypatch.setattr(calibrate, "batch_size", lambda *_: 4)  # As on a GPU. It then takes three.
+    inputs = [0 * x, x * (np.arange(K) % 3 == 0)[None], x[:1].repeat(64, 0), x * 1e15, x * 1e-17]
+    inputs, w = np.stack(inputs), np.stack([W, W, W, W * 1e-25, W * 1e25])
+    monkeypatch.setattr(calibrate, "batch_size", lambda *_: 4)  # As on a GPU. Two batches overlap.
     nearest, calibrated = (quantize(layer, w, inputs, calibration=x) for x in (None, [(inputs,)]))
     assert_same(calibrated[0], nearest[0])
     ours, theirs = errors(inputs, w, calibrated), errors(inputs, w, nearest)
-    assert (ours <= theirs).all() and (ours.sum(1) < theirs.sum(1))[1:5].all()
+    assert (ours <= theirs).all() and (ours.sum(1) < theirs.sum(1))[1:].all()
     # On inputs that it never saw, such a weight is still about as good.
     ours, theirs = (errors(np.eye(K), w, each)[1:3] for each in (calibrated, nearest))
-    assert (ours < 2 * theirs).all()
+    assert (ours < 1.5 * theirs).all()
 
 
 def test_damping_grows_until_the_matrix_can_be_factorised():
@@ -133,8 +133,7 @@ def test_a_nan_is_an_error_that_names_the_first_weight_that_meets_it():
 def test_a_sharded_weight_keeps_its_sharding():
     x, mesh = correlated(256), mesh_of(EXPLICIT)
     w, rows = put(mesh, [W, x], [P(None, "y"), P("x")])
-    with jax.set_mesh(mesh):
-        nearest, calibrated = (quantize(layer, w, rows, calibration=c) for c in (None, [(rows,)]))
+    nearest, calibrated = (quantize(layer, w, rows, calibration=c) for c in (None, [(rows,)]))
     for ours, theirs in zip(*map(jax.tree.leaves, (calibrated, nearest)), strict=True):
         assert ours.sharding == theirs.sharding and not ours.is_fully_replicated
     assert (errors(x, W, calibrated) < 0.7 * errors(x, W, nearest)).all()

@@ -20,6 +20,7 @@ from jax_ltgemm._convert.calibration.targets import Target, find_siblings
 from jax_ltgemm._convert.layout import size
 from jax_ltgemm._convert.matrices import Matrices
 from jax_ltgemm._convert.origins import Origins
+from jax_ltgemm._core.axes import ceil_div
 from jax_ltgemm._core.dtypes import F32
 from jax_ltgemm._quantize import gptq
 from jax_ltgemm._quantize.gptq import Statistics
@@ -116,35 +117,43 @@ class _Collector:
         self._fn, self._params = fn, params
         self._programs: dict[Hashable, Callable[..., Any]] = {}
         # Otherwise each sample would copy these to the device again.
-        on_host = (x for x in arguments.separate(params)[0] if isinstance(x, np.ndarray))
-        self._on_device = {id(x): jax.device_put(x) for x in on_host}
+        arrays, structure = arguments.separate(((params,), {}))
+        pairs = zip(structure.names, arrays, strict=True)
+        self._on_device = {
+            name: jax.device_put(x) for name, x in pairs if isinstance(x, np.ndarray)
+        }
 
     def collect(self, runs: Sequence[_Run], samples: Iterator[Any]) -> list[Statistics]:
-        totals = [Statistics.zeros(run.length, run.k) for run in runs]
+        totals: list[Statistics] = []
         firsts = jnp.array([run.first for run in runs], jnp.int32)
         for number, sample in enumerate(samples):
             arrays, structure = arguments.separate(((self._params, *sample), {}))
-            program = self._program(runs, structure, arrays)
-            arrays = [self._on_device.get(id(x), x) for x in arrays]
+            program = self._program(runs, structure)
+            arrays = list(map(self._on_device.get, structure.names, arrays))
+            totals = totals or [Statistics.zeros(x.length, x.k, _beside(arrays)) for x in runs]
             totals, are_finite = program(totals, firsts, arrays)
             _check_finite(runs, np.asarray(are_finite), number)
         return totals
 
-    def _program(
-        self, runs: Sequence[_Run], structure: arguments.Structure, arrays: Sequence[Any]
-    ) -> Callable[..., Any]:
-        leaders, held = [run.siblings[0] for run in runs], structure.held_by(frozenset({0}))
-        places = {id(x.array): place for place, x in enumerate(leaders)}
-        watched = {i: places[id(x)] for i, x in enumerate(arrays) if held[i] and id(x) in places}
+    def _program(self, runs: Sequence[_Run], structure: arguments.Structure) -> Callable[..., Any]:
+        leaders = [run.siblings[0] for run in runs]
 
         def add_sample(totals: Any, firsts: jax.Array, arrays: Any) -> Any:
             tallies = list(map(Tally.starting_at, (x.matrices for x in leaders), firsts, totals))
-            observe(self._fn, structure, arrays, {i: tallies[j] for i, j in watched.items()})
+            by_name = {name: y for x, y in zip(leaders, tallies, strict=True) for name in x.names}
+            observe(self._fn, structure, arrays, by_name)
             totals = [tally.close() for tally in tallies]
             return totals, jnp.concatenate([x.are_finite() for x in totals])
 
         key = structure.key(), tuple(x.name for x in leaders)
         return self._programs.setdefault(key, jax.jit(add_sample, donate_argnums=0))
+
+
+def _beside(arrays: Sequence[Any]) -> jax.sharding.Sharding | None:
+    """Where a program of these arrays runs, if they decide that. Each device gets a whole copy."""
+    placed = [x.sharding for x in jax.tree.leaves(arrays) if getattr(x, "committed", False)]
+    on_meshes = (jax.NamedSharding(x.mesh, jax.P()) for x in placed if hasattr(x, "mesh"))
+    return next(itertools.chain(on_meshes, placed), None)
 
 
 def _check_finite(runs: Sequence[_Run], are_finite: np.ndarray, sample: int) -> None:
@@ -164,14 +173,16 @@ def _check_finite(runs: Sequence[_Run], are_finite: np.ndarray, sample: int) -> 
 
 
 def _round_run(run: _Run, statistics: Statistics, device: Any) -> Iterator[tuple[Target, Tiled]]:
-    """Gives each sibling's matrices in order, in stacks of equal length, which share a program."""
+    """Gives each sibling's matrices in order, in batches of one size, which share a program."""
     widest = max(run.k, *(x.nearest.shape[-1] for x in run.siblings))
     most = batch_size(device, run.k * widest)
-    count = max(x for x in range(1, most + 1) if run.length % x == 0)
-    for start in range(0, run.length, count):
+    count = ceil_div(run.length, ceil_div(run.length, most))
+    for wanted in range(0, run.length, count):
+        start = min(wanted, run.length - count)  # The last batch may repeat a few matrices.
         factors = _factorize(statistics, start, count)
         for x in run.siblings:
-            yield x, _round(x.array, x.nearest, factors, run.first + start, x.matrices)
+            part = _round(x.array, x.nearest, factors, run.first + start, x.matrices)
+            yield x, part if start == wanted else part[wanted - start :]
 
 
 @functools.partial(jax.jit, static_argnums=2)
@@ -206,5 +217,9 @@ def _on_any_mesh(function: Callable[..., Any], *args: Any) -> Any:
 
 
 def _joined(like: jax.Array, *parts: jax.Array) -> jax.Array:
+    """A leaf from its batches, shaped and placed as rounding to nearest has it."""
     whole = jnp.concatenate(parts).reshape(like.shape)
-    return jax.device_put(whole, like.sharding) if like.committed else whole
+    if like.committed:
+        return jax.device_put(whole, like.sharding)
+    # Samples on a mesh must not bind a weight to it.
+    return jnp.asarray(np.asarray(whole)) if whole.committed else whole

@@ -31,21 +31,19 @@ def observe(
     fn: Callable[..., Any],
     structure: Structure,
     arrays: Sequence[Any],
-    tallies: Mapping[int, Tally],
+    tallies: Mapping[str, Tally],
 ) -> None:
-    """Emits the call. `tallies` has one for each array to watch, by its index."""
+    """Emits the call. `tallies` has one for each array to watch, by its name."""
     traced = trace(fn, structure, arrays, frozenset({0}))
-    inputs, weights, names = list(traced.inputs), list(traced.weights), set()
-    for index, tally in tallies.items():
-        origin, array = weights[index], inputs[index]
-        assert origin
-        inputs[index] = _Watched(array, Layout.whole(array.shape), tally)
-        weights[index] = origin._replace(is_frozen=True)
-        names.add(origin.name)
+    inputs, weights = list(traced.inputs), list(traced.weights)
+    for index, (array, origin) in enumerate(zip(traced.inputs, traced.weights, strict=True)):
+        if origin and origin.name in tallies:
+            inputs[index] = _Watched(array, Layout.whole(array.shape), tallies[origin.name])
+            weights[index] = origin._replace(is_frozen=True)
     analysis = analyse(traced.program, weights)
 
     def watch(site: Site) -> Site:
-        if site.origin.name not in names:
+        if site.origin.name not in tallies:
             return site
         assert isinstance(site.call, Multiply)
         is_input = site.arrays["x"] not in analysis.origins

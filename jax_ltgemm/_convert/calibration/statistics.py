@@ -16,7 +16,7 @@ from jax_ltgemm._quantize.gptq import Statistics
 from jax_ltgemm._sharding import meshes
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
+@dataclasses.dataclass(eq=False)
 class Tally:
     """The statistics of a run of matrices. They are `Ref`s, so no construct has to return them.
 
@@ -43,7 +43,9 @@ class Tally:
         self.rows[...] += found.rows
 
     def close(self) -> Statistics:
-        return Statistics(jax.freeze(self.sums), jax.freeze(self.rows))
+        totals = Statistics(jax.freeze(self.sums), jax.freeze(self.rows))
+        del self.first, self.sums, self.rows  # JAX's caches keep this object after the trace.
+        return totals
 
     def add(self, product: Multiply, view: Layout, x: jax.Array, sizes: jax.Array | None) -> None:
         """Counts the input of a product with this view of the weight."""

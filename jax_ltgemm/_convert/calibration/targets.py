@@ -18,13 +18,21 @@ _REPEATED_ON_SCALARS = {"lt", "add", "select_n"}
 
 
 class Target(NamedTuple):
-    """A weight, its products, and what rounding to nearest makes of it."""
+    """A weight, its products, and what rounding to nearest makes of it.
 
-    name: str
+    Attributes:
+        names: Its key paths in the arguments. A tied weight has several.
+    """
+
+    names: Sequence[str]
     array: Any
     matrices: Matrices
     uses: Sequence[Site]
     nearest: Tiled
+
+    @property
+    def name(self) -> str:
+        return self.names[0]
 
 
 def find_siblings(targets: Sequence[Target], origins: Origins) -> list[list[Target]]:
