@@ -14,6 +14,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+DTYPES = ["bfloat16", "float16", "float32"]  # That activations may have.
 Params = dict[str, Any]
 # A layer's keys and values, each [sequences, slots, heads, head size]. Position p is in slot
 # p % slots, so a cache as long as a sliding window forgets just what leaves the window.

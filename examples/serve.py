@@ -23,6 +23,7 @@ import numpy as np
 
 import jax_ltgemm as lt
 import llama
+import quantize
 import texts
 from jax_ltgemm import checkpoints
 
@@ -95,24 +96,13 @@ def generate(
     return [row[:length].tolist() for row, length in zip(tokens, made, strict=True)]
 
 
-def quantize(params: llama.Params, config: llama.Config, format: str) -> llama.Params:
-    """Quantises the layers. The embedding and the output head stay as they are."""
-    return lt.quantize_weights(
-        functools.partial(llama.forward, config=config),
-        params,
-        np.zeros((1, PROMPT_MULTIPLE), np.int32),
-        format=format,
-        where=lambda product: "layers" in product.weight,
-    )
-
-
 def main(arguments: Sequence[str]) -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("folder", type=Path)
     parser.add_argument("--prompt", action="append", help="repeat it for a batch")
     parser.add_argument("--tokens", type=int, default=64, help="the most to generate")
-    parser.add_argument("--quantize", choices=["int4", "int8", "fp8_row", "fp8_block"])
-    parser.add_argument("--dtype", choices=["bfloat16", "float16", "float32"], default="bfloat16")
+    parser.add_argument("--quantize", choices=quantize.FORMATS, help="round to nearest")
+    parser.add_argument("--dtype", choices=llama.DTYPES, default="bfloat16", help="of activations")
     parser.add_argument("--no-fuse", dest="fuse", action="store_false", help="pass fuse=False")
     parser.add_argument("--perplexity", type=Path, metavar="FILE", help="also score this text")
     parser.add_argument("--window", type=int, default=512, help="tokens that are scored together")
@@ -132,9 +122,8 @@ def main(arguments: Sequence[str]) -> None:
     except (OSError, ValueError) as error:
         parser.error(str(error))
     if options.quantize:
-        params = quantize(params, config, options.quantize)
-    size = sum(leaf.nbytes for leaf in jax.tree.leaves(params))
-    print(f"{size / 1e6:.0f} MB of weights on {jax.devices()[0].device_kind}")
+        params = quantize.quantize_layers(params, config, pad(prompts)[0], format=options.quantize)
+    print(f"{quantize.megabytes(params):.0f} MB of weights on {jax.devices()[0].device_kind}")
 
     results = generate(params, config, prompts, options.tokens, fuse=options.fuse)
     for prompt, tokens in zip(prompts, results, strict=True):

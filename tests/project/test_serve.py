@@ -13,6 +13,7 @@ pytest.importorskip("safetensors")
 
 import jax_ltgemm as lt
 import llama
+import quantize
 import serve
 import texts
 from tests.support.decoders import DECODERS, NUMBERS, logits_of, read
@@ -117,7 +118,7 @@ def test_the_perplexity_is_that_of_the_logits(tmp_path):
 @pytest.mark.parametrize(("format", "least", "most"), [("int8", 1e-3, 0.05), ("int4", 0.05, 0.5)])
 def test_quantising_shrinks_the_layers_and_keeps_the_logits_close(format, least, most):
     params, config, tokens, want = read("qwen2")
-    small = serve.quantize(params, config, format)
+    small = quantize.quantize_layers(params, config, tokens, format=format)
     for name, weight in small.items():
         assert (weight is params[name]) != name.endswith("proj.weight")
     error = logits_of(small, config, tokens) - want

@@ -70,7 +70,7 @@ def test_partial_groups_become_smaller_ones_in_all_layers(widths, size, rng, tmp
     }
 
 
-@pytest.mark.parametrize("format", ["int4", "int8", "fp8_tensor", "fp8_row", "fp8_block"])
+@pytest.mark.parametrize("format", ["int4", "int8", "fp8_tensor", "fp8_block", "mxfp4", "nvfp4"])
 def test_what_quantize_weights_makes_comes_back_exactly(format, rng, tmp_path):
     def model(params, x):
         return x @ params[NAME].T
