@@ -20,6 +20,7 @@ from jax import lax
 from jax_ltgemm._core.axes import pad_axis, round_up
 from jax_ltgemm._core.dtypes import E2M1, F32
 from jax_ltgemm._quantize import pack
+from jax_ltgemm._quantize.cholesky import cholesky
 from jax_ltgemm._quantize.pack import Grid, Scheme
 from jax_ltgemm._quantize.packed import Packed
 from jax_ltgemm._quantize.quantized import Quantized
@@ -73,7 +74,6 @@ def factorize(statistics: Statistics) -> Factors:
     backwards = jnp.argsort(h.diagonal())
     ordered = h[backwards][:, backwards]
     doubt = _DOUBT * k / jnp.maximum(statistics.rows, 1)
-    cholesky = functools.partial(lax.linalg.cholesky, symmetrize_input=False)
 
     def attempt(state: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
         identity = jnp.eye(k, dtype=F32)
