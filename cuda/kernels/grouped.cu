@@ -82,12 +82,16 @@ using Totals = int[kSums];
 using Totals = float[kSums];
 #endif
 
-// Starts one stage's first `count` multiplies, which either add to the totals or replace them.
+// Starts one stage's first `count` multiplies, which either add to the totals or replace them. Each
+// count has code of its own. A branch between two multiplies would make the second wait.
+template <int kMost = kMultipliesPerStage>
 __device__ void StartStage(const Stage& stage, int warpgroup, int count, bool add, Totals& totals) {
+  if constexpr (kMost > 1) {
+    if (count < kMost) return StartStage<kMost - 1>(stage, warpgroup, count, add, totals);
+  }
   BeginMultiplies();
 #pragma unroll
-  for (int i = 0; i < kMultipliesPerStage; ++i) {
-    if (i > 0 && i >= count) break;
+  for (int i = 0; i < kMost; ++i) {
     HOPPER_MULTIPLY_256(WGMMA_TYPES, WGMMA_OPTIONS, TOTAL_CONSTRAINT, totals,
                         Operand(stage.A(warpgroup), kAHasKFirst, i),
                         Operand(stage.B(0), B_HAS_K_FIRST, i), add || i > 0);

@@ -32,6 +32,7 @@ def covering(draw_variant, strength, names=None):
     ("file", "architecture", "macros"),
     covering(kernel_variants.many_rows, 2, DECODING)
     + covering(kernel_variants.grouped, 1)
+    + covering(kernel_variants.grouped, 2, ["RAGGED_K", "EIGHT_BIT"])
     + covering(kernel_variants.exponentials, 2),
 )
 def test_a_kernel_with_wgmma_has_no_note_and_no_spill(file, architecture, macros):
