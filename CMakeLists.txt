@@ -66,6 +66,7 @@ nanobind_add_module(_extension STABLE_ABI NOMINSIZE NB_SUPPRESS_WARNINGS
   cuda/ops/quantize.cc
   cuda/ops/spread.cc
   cuda/ops/weight_only.cc
+  cuda/ops/weight_only_call.cc
   cuda/runtime/ffi.cc
   cuda/runtime/libraries.cc
   cuda/runtime/timer.cc)

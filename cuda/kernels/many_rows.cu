@@ -86,6 +86,7 @@ struct Stage {
 
 // A tile, and this block's chunks of K.
 struct Work : Tile {
+  Matrix matrix;
   int column, first_k, chunks;
 };
 
@@ -103,10 +104,10 @@ __device__ void LoadStage(const TensorMap& x, const TensorMap& codes, const Work
       // Rows past the group's end are multiplied, but not stored.
       Load(stage.X(warp), {&x, k + warp * 64, work.row, 0}, stage.Filled());
     } else if constexpr (LAYOUT == k_last) {
-      Load(stage.Codes(warp - 2), {&codes, k, n, work.group}, stage.Filled());
+      Load(stage.Codes(warp - 2), {&codes, k, n, work.matrix.index}, stage.Filled());
     } else {
       const int row = LAYOUT == words ? k / kCodesPerWord : k;
-      Load(stage.Codes(warp - 2), {&codes, n, row, work.group}, stage.Filled());
+      Load(stage.Codes(warp - 2), {&codes, n, row, work.matrix.index}, stage.Filled());
     }
   }
   __syncwarp();
@@ -153,18 +154,20 @@ static_assert(kSpan % kScaleLength == 0, "a span has whole groups");
 // The scales and zero points of a thread's two columns in the span from this block's `offset` on.
 class Scales {
  public:
-  __device__ Scales(const Arguments& arguments, const Work& work, int offset) {
+  __device__ Scales(const Work& work, int offset) {
+    const Matrix& matrix = work.matrix;
+    const long long stride = LAYOUT == k_last ? 1 : matrix.ScalesAlongN();
     const auto index = [&](int i, int which) {
       // TMA needs an even N where two columns may share a word, so such a word stays aligned.
-      const int column = min(work.column + OwnColumn(which), kN - 1 - (LAYOUT != k_last && !which));
+      const int column = min(work.column + OwnColumn(which), matrix.n - 1 - (LAYOUT != k_last && !which));
       const int k = work.first_k + offset;
-      if (kK % kChunk != 0) return ScaleIndex(arguments, work.group, k + i * kScaleLength, column);
-      return ScaleIndex(arguments, work.group, k, column) + i * kScaleStride;
+      if (kK % kChunk != 0) return matrix.ScaleIndex(k + i * kScaleLength, column);
+      return matrix.ScaleIndex(k, column) + i * stride;
     };
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
-      scales_[i].Read(arguments.scale, index(i, 0), index(i, 1));
-      zeros_[i].Read(arguments.zero, index(i, 0), index(i, 1));
+      scales_[i].Read(matrix.weight.scale, index(i, 0), index(i, 1));
+      zeros_[i].Read(matrix.weight.zero, index(i, 0), index(i, 1));
     }
   }
 
@@ -176,7 +179,6 @@ class Scales {
 
  private:
   static constexpr int kCount = kSpan / kScaleLength;
-  static constexpr long long kScaleStride = LAYOUT == k_last ? 1 : kScalesAlongN;
   OfTwoColumns<SCALE_TYPE> scales_[kCount];
   OfTwoColumns<ZERO_TYPE> zeros_[kCount];
 };
@@ -209,23 +211,24 @@ __device__ void StartBatch(Stage stage, const Scales& scales, int batch, Sums& s
 }
 
 __device__ void StoreSums(const Arguments& arguments, const Work& work, const Sums& sums) {
-  const int column = work.column + FirstColumn();
-  if (column >= kN) return;
-  const Epilogue left(arguments, work.group, column), right(arguments, work.group, column + 1);
+  const Matrix& matrix = work.matrix;
+  const int column = work.column + FirstColumn(), n = matrix.n;
+  if (column >= n) return;
+  const Epilogue left(matrix, work.group, column), right(matrix, work.group, column + 1);
   const int first_row = Lane() % 4 * 2;
   const long long first =
-      ((long long)blockIdx.y * arguments.m + work.row + first_row) * kN + column;
-  char* const out = arguments.out + first * (Bits(OUT_TYPE) / 8);
+      ((long long)blockIdx.y * arguments.m + work.row + first_row) * n + column;
+  char* const out = matrix.weight.out + first * (Bits(OUT_TYPE) / 8);
 #pragma unroll
   for (int i = 0; i < ROWS / 4; ++i) {
-    const long long row = i / 2 * 8 + i % 2, index = row * kN;
+    const long long row = i / 2 * 8 + i % 2, index = row * n;
     const float* own = sums + i / 2 * 4 + i % 2;
-    const float2 values = {left(IsReversed() ? own[2] : own[0]),
-                           right(IsReversed() ? own[0] : own[2])};
+    const float2 values = {Activate(left(IsReversed() ? own[2] : own[0])),
+                           Activate(right(IsReversed() ? own[0] : own[2]))};
     if (first_row + int(row) >= work.rows) continue;
-    if constexpr (kN % 2 != 0) {
+    if constexpr (kWidthUnit == 1) {
       StoreElement<OUT_TYPE>(out, index, values.x);
-      if (column + 1 < kN) StoreElement<OUT_TYPE>(out, index + 1, values.y);
+      if (column + 1 < n) StoreElement<OUT_TYPE>(out, index + 1, values.y);
     } else if constexpr (OUT_TYPE == f32) {
       reinterpret_cast<float2*>(out)[index / 2] = values;
     } else {
@@ -234,17 +237,21 @@ __device__ void StoreSums(const Arguments& arguments, const Work& work, const Su
   }
 }
 
+struct TensorMaps {
+  TensorMap x, codes[kMostWeights];
+};
+
 extern "C" __global__ __launch_bounds__(kWideThreads, 1) void ltgemm_many_rows(
-    const __grid_constant__ TensorMap x, const __grid_constant__ TensorMap codes,
-    const __grid_constant__ Arguments arguments) {
-  const int width = (kN - 1) / kWideColumns + 1, chunks = (kK - 1) / kChunk + 1;
-  Work work;
-  if (!FindTile(arguments, blockIdx.x / width, work)) return;
-  work.column = blockIdx.x % width * kWideColumns;
-  if (work.IsZero(arguments)) return StoreZeros(arguments, work, work.column, kWideColumns);
-  const int first_chunk = chunks * blockIdx.y / gridDim.y;
-  work.first_k = first_chunk * kChunk;
-  work.chunks = chunks * (blockIdx.y + 1) / gridDim.y - first_chunk;
+    const __grid_constant__ TensorMaps maps, const __grid_constant__ Arguments arguments) {
+  using Columns = ColumnTiles<kWideColumns>;
+  Tile tile;
+  if (!FindTile(arguments, blockIdx.x / Columns::kCount, tile)) return;
+  const Place place = Columns::Find(blockIdx.x % Columns::kCount);
+  if (tile.IsZero(arguments)) return StoreZeros(arguments, tile, place.column, kWideColumns);
+  const int first_chunk = kChunks * blockIdx.y / gridDim.y;
+  const int chunks = kChunks * (blockIdx.y + 1) / gridDim.y - first_chunk;
+  const Work work{tile, {arguments, place.which, tile.group}, place.column, first_chunk * kChunk, chunks};
+  const TensorMap &x = maps.x, &codes = maps.codes[place.which];
 
   extern __shared__ __align__(1024) char shared[];
   if (threadIdx.x < kStages) {
@@ -257,7 +264,7 @@ extern "C" __global__ __launch_bounds__(kWideThreads, 1) void ltgemm_many_rows(
   const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
   for (unsigned i = 0; i < kStages - 1; ++i) LoadStage(x, codes, work, warp, {shared, i});
 
-  Scales next(arguments, work, 0), scales = next;
+  Scales next(work, 0), scales = next;
   Sums sums;
   for (Stage stage{shared, 0}; stage.count < work.chunks; ++stage.count) {
 #pragma unroll
@@ -265,7 +272,7 @@ extern "C" __global__ __launch_bounds__(kWideThreads, 1) void ltgemm_many_rows(
       if (const int k = batch * kBatchSize * 16; k % kSpan == 0) {
         const int ahead = stage.count * kChunk + k + kSpan;
         scales = next;
-        next = Scales(arguments, work, min(ahead, work.chunks * kChunk - kSpan));
+        next = Scales(work, min(ahead, work.chunks * kChunk - kSpan));
       }
       if (batch == 0) stage.Filled().Wait(stage.Phase());
       StartBatch(stage, scales, batch, sums);

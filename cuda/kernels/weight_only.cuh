@@ -1,5 +1,5 @@
-// What the two weight-only kernels share. `jax_ltgemm/_backends/weight_only.py` documents
-// their buffers. For each group of rows, they compute
+// What the two weight-only kernels share. `jax_ltgemm/_backends/weight_only_call.py` documents
+// their buffers. For each group of rows and each of up to three weights, they compute
 //
 //   out = ACTIVATION(x @ ((codes - zero) * scale) * factor + bias)
 //
@@ -9,9 +9,10 @@
 // These macros select a variant.
 //
 //   K_LENGTH, N_LENGTH                  Knowing these halves the instructions of the main loops.
+//   N_LENGTH_1, N_LENGTH_2              The widths of further weights, or 0.
 //   X_TYPE, OUT_TYPE                    bf16 or f16. The result may also be f32.
-//   CODE_TYPE, LAYOUT                   What the weight holds, and how.
-//   SCALE_TYPE, ZERO_TYPE, BIAS_TYPE    The last two may be `absent`.
+//   CODE_TYPE, LAYOUT                   What the weights hold, and how.
+//   SCALE_TYPE, ZERO_TYPE, BIAS_TYPE    Each may be `absent`.
 //   SCALE_K, SCALE_N                    How many elements along each axis share a scale. 0 is all.
 //   ACTIVATION
 //   ROWS                                The height of a tile of the result.
@@ -26,9 +27,15 @@ namespace ltgemm::weight_only {
 
 using namespace numbers;
 
-constexpr int kK = K_LENGTH, kN = N_LENGTH;
+constexpr int kK = K_LENGTH, kChunks = (kK - 1) / kChunk + 1;
 constexpr int kCodeBits = Bits(CODE_TYPE), kCodesPerWord = 32 / kCodeBits;
 constexpr bool kIsFp8 = CODE_TYPE == e4m3 || CODE_TYPE == e5m2;
+// The codes are the values themselves, in the type of `x`.
+constexpr bool kIsPlain = kCodeBits == 16;
+
+// The largest power of two that divides the width of every weight.
+constexpr int kWidthBits = N_LENGTH | N_LENGTH_1 | N_LENGTH_2;
+constexpr int kWidthUnit = kWidthBits & -kWidthBits;
 
 // ---- Tiles of rows.
 
@@ -41,12 +48,16 @@ struct Tile {
   }
 };
 
+__device__ inline Tile DenseTile(const Arguments& arguments, int index) {
+  return {0, index * ROWS, min(ROWS, arguments.m - index * ROWS)};
+}
+
 // Finds a tile by its index, or returns false if there are fewer. Each group's tiles start at its
 // first row. A whole warp must call this, as each of its threads looks at one group at a time.
 __device__ inline bool FindTile(const Arguments& arguments, int index, Tile& tile) {
   const int m = arguments.m, groups = arguments.groups;
   if (!arguments.bounds) {
-    tile = {0, index * ROWS, min(ROWS, m - index * ROWS)};
+    tile = DenseTile(arguments, index);
     return tile.rows > 0;
   }
   for (int first = -1; first <= groups; first += 32) {
@@ -97,6 +108,7 @@ class Decoder {
 
   // code - zero.
   __device__ unsigned Unscaled(unsigned couple) const {
+    if constexpr (kIsPlain) return couple;
     unsigned pair = PlusOffset(couple);
     if constexpr (kSubtractsOnce) return Subtract<kType>(pair, Twice(kOffset + zero_));
     if constexpr (kOffset != 0) pair = Subtract<kType>(pair, Twice(kOffset));
@@ -124,7 +136,7 @@ class Decoder {
   static constexpr int kBase = kType == f16 ? 1024 : 128,
                        kBaseBits = kType == f16 ? 0x6400 : 0x4300;
   static constexpr int kSign = CODE_TYPE == s4 ? 8 : CODE_TYPE == s8 ? 128 : 0;
-  static constexpr bool kIsInteger = !kIsFp8 && CODE_TYPE != e2m1;
+  static constexpr bool kIsInteger = !kIsFp8 && !kIsPlain && CODE_TYPE != e2m1;
   static constexpr bool kFitsMantissa = kIsInteger && (kType == f16 || kCodeBits == 4);
   static constexpr int kOffset = kFitsMantissa ? kBase + kSign : kIsInteger ? kSign - 128 : 0;
   // Whether kType holds the sum of the offset and any zero point.
@@ -160,50 +172,97 @@ class Decoder {
   float scale_, zero_;
 };
 
-// The scales of a group lie like its codes, in a matrix with these lengths.
+// ---- Matrices.
+
+// The scales of a matrix lie like its codes.
 constexpr int kScaleK = SCALE_K ? SCALE_K : kK, kScalesAlongK = (kK - 1) / kScaleK + 1;
-constexpr int kScaleN = SCALE_N ? SCALE_N : kN, kScalesAlongN = (kN - 1) / kScaleN + 1;
+constexpr int kScaleN = SCALE_N ? SCALE_N : 1 << 30;
 
-// Where the scale and the zero point of a code are. The kernels' last chunk and tile may run past
-// an edge, and take the last scale there.
-__device__ inline long long ScaleIndex(const Arguments& arguments, int group, int k, int column) {
-  const long long row = SCALE_K ? unsigned(kK % kChunk ? min(k, kK - 1) : k) / kScaleK : 0;
-  const long long own = SCALE_N ? unsigned(min(column, kN - 1)) / kScaleN : 0;
-  const long long matrix = arguments.groups_share_scales ? 0 : group;
-  return matrix * kScalesAlongK * kScalesAlongN +
-         (LAYOUT == k_last ? own * kScalesAlongK + row : row * kScalesAlongN + own);
-}
+// Which of a stack to use.
+__device__ inline int IndexOr(const int* index, int group) { return index ? __ldg(index) : group; }
 
-__device__ inline float LoadScale(const Arguments& arguments, int group, int k, int column) {
-  const long long index = ScaleIndex(arguments, group, k, column);
-  return ToFloat<SCALE_TYPE>(LoadElement<SCALE_TYPE>(arguments.scale, index));
-}
+// The matrix that a group of rows takes from one of the weights.
+struct Matrix {
+  __device__ Matrix(const Arguments& arguments, int which, int group)
+      : weight(arguments.weights[N_LENGTH_1 ? which : 0]),
+        n(N_LENGTH_2 && which == 2 ? N_LENGTH_2
+          : N_LENGTH_1 && which    ? N_LENGTH_1
+                                   : N_LENGTH),
+        index(IndexOr(weight.index, group)) {}
+
+  __device__ int ScalesAlongN() const {
+    return SCALE_N ? unsigned(n - 1) / kScaleN + 1 : 1;
+  }
+
+  // Where the scale and the zero point of a code are. The kernels' last chunk and tile may run past
+  // an edge, and take the last scale there.
+  __device__ long long ScaleIndex(int k, int column) const {
+    const long long row = SCALE_K ? unsigned(kK % kChunk ? min(k, kK - 1) : k) / kScaleK : 0;
+    const long long own = SCALE_N ? unsigned(min(column, n - 1)) / kScaleN : 0;
+    const long long matrix = weight.matrices_share_scales ? 0 : index;
+    return matrix * kScalesAlongK * ScalesAlongN() +
+           (LAYOUT == k_last ? own * kScalesAlongK + row : row * ScalesAlongN() + own);
+  }
+
+  __device__ float Scale(int k, int column) const {
+    return ToFloat<SCALE_TYPE>(LoadElement<SCALE_TYPE>(weight.scale, ScaleIndex(k, column)));
+  }
+
+  const Weight& weight;
+  const int n, index;
+};
+
+// A tile's columns.
+struct Place {
+  int which, column;  // Its weight, and its first column there.
+};
+
+// The tiles of each weight follow those of the weight before.
+template <int kColumns>
+struct ColumnTiles {
+  static constexpr int kOfFirst = (N_LENGTH + kColumns - 1) / kColumns,
+                       kOfSecond = (N_LENGTH_1 + kColumns - 1) / kColumns,
+                       kCount = kOfFirst + kOfSecond + (N_LENGTH_2 + kColumns - 1) / kColumns;
+
+  __device__ static Place Find(int index) {
+    if (!N_LENGTH_1 || index < kOfFirst) return {0, index * kColumns};
+    index -= kOfFirst;
+    if (!N_LENGTH_2 || index < kOfSecond) return {1, index * kColumns};
+    return {2, (index - kOfSecond) * kColumns};
+  }
+};
 
 // ---- The epilogue.
 
-// Turns the sums of one column into results. It applies a scale that does not vary along K.
+// Turns the sums of one column into the activation's argument. It applies a scale that does not
+// vary along K.
 class Epilogue {
  public:
-  __device__ Epilogue(const Arguments& arguments, int group, int column) {
-    if constexpr (SCALE_K == 0) scale_ = LoadScale(arguments, group, 0, column);
-    if (arguments.factor) scale_ *= __ldg(arguments.factor + group);
-    const long long index = group * (long long)kN + min(column, kN - 1);
-    bias_ = ToFloat<BIAS_TYPE>(LoadElement<BIAS_TYPE>(arguments.bias, index));
+  __device__ Epilogue(const Matrix& matrix, int group, int column) {
+    const Weight& weight = matrix.weight;
+    if constexpr (SCALE_K == 0 && SCALE_TYPE != absent) scale_ = matrix.Scale(0, column);
+    if (weight.factor) scale_ *= __ldg(weight.factor + matrix.index);
+    if (BIAS_TYPE != absent && weight.bias) {
+      const long long row = IndexOr(weight.bias_index, group);
+      const long long index = row * matrix.n + min(column, matrix.n - 1);
+      bias_ = ToFloat<BIAS_TYPE>(LoadElement<BIAS_TYPE>(weight.bias, index));
+    }
   }
 
-  __device__ float operator()(float sum) const {
-    return activations::ACTIVATION(sum * scale_ + bias_).value;
-  }
+  __device__ float operator()(float sum) const { return sum * scale_ + bias_; }
 
  private:
-  float scale_ = 1, bias_;
+  float scale_ = 1, bias_ = 0;
 };
 
-// The whole block writes zeros to a tile that is `columns` wide.
+__device__ inline float Activate(float z) { return activations::ACTIVATION(z).value; }
+
+// The whole block writes zeros to a tile that is `columns` wide. Only one weight has such tiles.
 __device__ inline void StoreZeros(const Arguments& arguments, Tile tile, int first, int columns) {
   for (int i = threadIdx.x; i < tile.rows * columns; i += blockDim.x) {
     const long long row = tile.row + i / columns, column = first + i % columns;
-    if (column < kN) StoreElement<OUT_TYPE>(arguments.out, row * kN + column, 0);
+    if (column < N_LENGTH)
+      StoreElement<OUT_TYPE>(arguments.weights[0].out, row * N_LENGTH + column, 0);
   }
 }
 

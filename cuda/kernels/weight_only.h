@@ -5,7 +5,7 @@
 namespace ltgemm::weight_only {
 
 // How a matrix of codes lies in memory: as the 32-bit words [K / codes in a word, N] that
-// `jax_ltgemm/_core/packing.py` describes, or as bytes [N, K] or [K, N].
+// `jax_ltgemm/_core/packing.py` describes, or as elements [N, K] or [K, N].
 enum Layout { words, k_last, n_last };
 
 // Both kernels advance through K by this many elements at a time.
@@ -17,13 +17,25 @@ constexpr int kNarrowColumns = 32, kWarpsPerMultiprocessor = 16;
 // The tiles of `many_rows.cu` are this wide, and its stages must fit in this much shared memory.
 constexpr int kWideColumns = 256, kWideThreads = 512, kWideSharedBytes = 225 * 1024;
 
-struct Arguments {
-  const char *x, *codes, *scale, *zero, *bias;
-  const float* factor;  // [groups], or null.
-  const int* bounds;    // Group g has the rows from bounds[g] up to bounds[g + 1]. Null: one group.
+constexpr int kMostWeights = 3;
+
+// A stack of matrices, and what goes with it. All but `codes` may be null.
+struct Weight {
+  const char *codes, *scale, *zero, *bias;
+  const float* factor;            // One for each matrix.
+  const int *index, *bias_index;  // Which of a stack to use. Null: that of the rows' group.
   char* out;
+  bool matrices_share_scales;
+};
+
+struct Arguments {
+  Weight weights[kMostWeights];
+  const char *x, *gain, *residual;
+  const int* gain_index;
+  const float* row_factor;  // [m], or null.
+  const int* bounds;  // Group g has the rows from bounds[g] up to bounds[g + 1]. Null: one group.
   int groups, m;
-  bool groups_share_scales;
+  float epsilon, gain_offset;
 };
 
 }  // namespace ltgemm::weight_only

@@ -62,6 +62,12 @@ struct FfiCall {
     return Unwrap(attributes.get<std::string_view>(name));
   }
 
+  // An attribute that calls in older exports lack.
+  template <typename T>
+  T Optional(std::string_view name, T otherwise) const {
+    return attributes.contains(name) ? Unwrap(attributes.get<T>(name)) : otherwise;
+  }
+
   // Calls `visit(name, buffer, pointer)` for each operand and then each result. XLA passes buffers
   // by position, so the attribute `buffers` lists their names, separated by spaces.
   template <typename Visit>

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -12,6 +13,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jax_ltgemm._api.custom_activation import apply_function, saving_little
 from jax_ltgemm._api.deferred import deferrable
+from jax_ltgemm._api.joint import can_join_gate, make_joint, run_joint
 from jax_ltgemm._api.linear import Layer, apply_layer, check_input, check_layer, layer_product
 from jax_ltgemm._api.options import Options, check_options
 from jax_ltgemm._api.product import Product
@@ -174,6 +176,8 @@ def _gated_mlp(x: jax.Array, gate: Layer, up: Layer, down: Layer, options: Optio
     first = last.for_hidden_layer()
     gate_in_quantizer = options.recipe is not None and isinstance(activation, Activation)
 
+    if can_join_gate(x, up.weight, gate.weight, options, math.prod(x.shape[:-1])):
+        return apply_layer(_joint_gate(x, up, gate, options.for_hidden_layer()), down, last)
     if _can_share_a_product(options, x, gate.weight, up.weight):
         assert isinstance(gate.weight, jax.Array)
         both = layer_product(x, up, first).with_operands_like("b", b_gate=gate.weight)
@@ -189,6 +193,16 @@ def _gated_mlp(x: jax.Array, gate: Layer, up: Layer, down: Layer, options: Optio
         product = product.with_operands_like("a", a_up=x_up, a_gate=x_gate)
         product = product.with_problem(hidden_activation=activation)
     return run(product)[0]
+
+
+def _joint_gate(x: jax.Array, up: Layer, gate: Layer, options: Options) -> jax.Array:
+    def apart(x: jax.Array, *layers: Layer) -> list[jax.Array]:
+        projections = (apply_layer(x, layer, options.without_activation()) for layer in layers)
+        return [_gate(options.activation, *projections)]
+
+    rows = x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
+    stacks = [(jax.tree.map(lambda leaf: leaf[None], w), "ekn") for w, _ in (up, gate)]
+    return run_joint(make_joint(rows, stacks, options, is_gated=True), apart, x, up, gate)[0]
 
 
 def _can_share_a_product(options: Options, x: jax.Array, gate: Weight, up: Weight) -> bool:

@@ -11,6 +11,7 @@ from jax.typing import ArrayLike
 
 from jax_ltgemm._api.custom_activation import apply_function, is_known_pure
 from jax_ltgemm._api.deferred import deferrable
+from jax_ltgemm._api.joint import can_join_gate, make_joint, run_joint
 from jax_ltgemm._api.options import Options, check_options
 from jax_ltgemm._api.ragged_dot import as_integers, ragged_product, run_ragged
 from jax_ltgemm._core import grouped
@@ -139,7 +140,9 @@ def _apply_experts(
     weight_first = x.dtype != F16 and not (options.recipe and options.recipe.scaling == "tensor")
     factors = weights if weight_first else jnp.ones_like(weights)
     row_factors = permute(factors.reshape(weights.size, 1), order, inverse)
-    hidden = _weighted_gate(options, rows, row_factors, bounds, w_gate, w_up)
+    is_joint = can_join_gate(rows, w_up, w_gate, options, len(rows))
+    gate = _joint_gate if is_joint else _weighted_gate
+    hidden = gate(options, rows, row_factors, bounds, w_gate, w_up)
     if options.recipe and x.dtype == BF16:
         # Float32 weights have promoted it, which would promote the gradient of `w_down` too.
         hidden = hidden.astype(BF16)
@@ -148,6 +151,16 @@ def _apply_experts(
         return collect(out, *routing).reshape(x.shape).astype(x.dtype)
     outputs = permute(out, inverse, order).reshape(*weights.shape, x.shape[-1])
     return (outputs.astype(weights.dtype) * weights[..., None]).sum(-2).astype(x.dtype)
+
+
+def _joint_gate(
+    options: Options, rows: jax.Array, row_weights: jax.Array, bounds: jax.Array, *stacks: Weight
+) -> jax.Array:
+    """`_weighted_gate` as one launch."""
+    others = {"row_factor": row_weights[:, 0], "bounds": bounds, "is_gated": True}
+    joint = make_joint(rows, [(w, "ekn") for w in reversed(stacks)], options, **others)
+    arrays = rows, row_weights, bounds, *stacks
+    return run_joint(joint, lambda *given: [_weighted_gate(options, *given)], *arrays)[0]
 
 
 def _weighted_gate(

@@ -14,7 +14,7 @@ from jax_ltgemm._core.dtypes import I32
 from jax_ltgemm._core.problem import Operands, Problem, contracted, sizes_of
 from jax_ltgemm._core.weight import weight_and
 
-_OF_ROWS = ("a", "a_scale", "a_source")
+_OF_ROWS = ("a", "a_scale")
 
 
 def run_dense(
@@ -43,10 +43,6 @@ class _Form:
 
     def flatten(self, operands: Operands, sizes: Sizes) -> Operands:
         flat = {name: self._flatten(name, x, sizes) for name, x in operands.items()}
-        if "a_source" in flat:
-            rows = operands["a"].varies - {self.k}
-            if rows & operands["a_scale"].varies not in (rows, set()):
-                del flat["a_source"]  # Its scale now looks like one for each row, but is not.
         if (count := flat_size(self.batch, sizes)) != 1:
             bounds = jnp.arange(count + 1, dtype=I32) * flat_size(self.rows, sizes)
             flat["bounds"] = Labelled(bounds, "g")

@@ -10,18 +10,20 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
+from jax import lax
 
-from jax_ltgemm._backends import as_groups, devices, int8, widening
+from jax_ltgemm._backends import as_groups, devices, int8, weight_only, widening
 from jax_ltgemm._backends.cublaslt import CUBLASLT
 from jax_ltgemm._backends.devices import Device
 from jax_ltgemm._backends.grouped import GROUPED
 from jax_ltgemm._backends.kernel import Emitted, Kernel, NoKernel
 from jax_ltgemm._backends.known_faults import INT8
 from jax_ltgemm._backends.record import Record, Report, describe_fallback
-from jax_ltgemm._backends.weight_only import WEIGHT_ONLY
 from jax_ltgemm._core import grouped, reference
 from jax_ltgemm._core.axes import flat_size
 from jax_ltgemm._core.dtypes import SIXTEEN_BIT
+from jax_ltgemm._core.joint import Joint, has_few_rows, stays_in_16_bits
+from jax_ltgemm._core.precision import FP8_PRESETS
 from jax_ltgemm._core.problem import (
     Evaluate,
     Operands,
@@ -30,14 +32,15 @@ from jax_ltgemm._core.problem import (
     group_count,
     sizes_of,
     subset,
+    without,
 )
 
 # In order of preference.
-KERNELS = (WEIGHT_ONLY, GROUPED, CUBLASLT)
+KERNELS = (weight_only.WEIGHT_ONLY, GROUPED, CUBLASLT)
 
 # XLA has no matrix kernel for a single row, so that is faster in cuBLASLt.
 _DECODING_ROWS, _DECODING_WEIGHT = range(2, 17), 2**22
-_FEW_ROWS, _FEW_ROWS_FOR_EACH = 64, 16  # In all, and for each group.
+_IN_16_BITS = "the recipe leaves so few rows in 16 bits"
 
 
 class Rewrite(NamedTuple):
@@ -66,8 +69,7 @@ def _should_widen(problem: Problem, operands: Operands, device: Device | None) -
         return True
     # The loop over tiles widens only the matrices that have rows. So a whole stack is widened only
     # for a kernel, and not for the few rows that `convert` gives to one layer of a scanned stack.
-    rows, groups = operands["a"].length("m"), group_count(operands)
-    if isinstance(rows * groups, int) and rows <= max(_FEW_ROWS, _FEW_ROWS_FOR_EACH * groups):
+    if has_few_rows(operands["a"].length("m"), group_count(operands)):
         return False
     plain = dataclasses.replace(problem, weight_only=False), subset(operands, "a", "b", "bounds")
     return any(not kernel.refusal(*plain, device) for kernel in _offered(*plain))
@@ -122,7 +124,9 @@ class Route:
 
 def run(route: Route, problem: Problem, operands: Operands) -> list[jax.Array]:
     """Emits one device's product, and reports how it runs."""
-    operands = reference.apply_input_derivative(problem, operands)
+    if _skips_quantizing(route, problem, operands):
+        return run(route.noting(_IN_16_BITS), *_with_source_as_input(problem, operands))
+    operands = reference.apply_input_derivative(problem, without(operands, "a_source"))
     device, reason = None, route.only_xla or why_only_xla(problem, operands)
     if not reason:
         device = devices.current_device()
@@ -137,6 +141,12 @@ def run(route: Route, problem: Problem, operands: Operands) -> list[jax.Array]:
     return run_in_xla(route, problem, operands, reason)
 
 
+def run_joint(route: Route, joint: Joint) -> list[jax.Array]:
+    """Emits one launch, and reports it. Raises `NoKernel` if its products are to run apart."""
+    route = route.noting(_IN_16_BITS) if joint.has_recipe else route
+    return route.finish(*weight_only.run_joint(joint, devices.current_device()))
+
+
 def why_only_xla(problem: Problem, operands: Operands) -> str | None:
     """A reason to use no kernel that holds on any GPU, and so is known before partitioning."""
     if problem.implementation == "xla":
@@ -147,6 +157,8 @@ def why_only_xla(problem: Problem, operands: Operands) -> str | None:
         return "it is an outer product, which XLA can fuse into its neighbours"
     if not problem.insists_on_a_kernel and _is_plain_decoding(problem, operands):
         return "it has few rows and nothing to fuse, and a model of such products is faster in XLA"
+    if "a_source" in operands:
+        return None  # A shard may have few rows.
     if _offered(problem, operands) == [CUBLASLT] and not widening.may_round(problem, operands):
         return CUBLASLT.refusal(problem, operands, devices.ASSUMED_H100)
     return None
@@ -197,16 +209,43 @@ def _attempt(kernel: Kernel, device: Device, problem: Problem, operands: Operand
 
 def _offered(problem: Problem, operands: Operands) -> list[Kernel]:
     """The kernels that the caller allows, and that are meant for this kind of product."""
-    # `Tuning.algorithm` is an index into cuBLASLt's candidates, which no other kernel has.
-    picks_algorithm = problem.tuning is not None and problem.tuning.algorithm is not None
-    wanted = "cublaslt" if picks_algorithm else problem.implementation
     return [
         kernel
         for kernel in KERNELS
-        if wanted in (None, *kernel.implementations)
+        if _wanted(problem) in (None, *kernel.implementations)
         and (kernel.takes_groups or "bounds" not in operands)
         and kernel.applies(problem, operands)
     ]
+
+
+def _skips_quantizing(route: Route, problem: Problem, operands: Operands) -> bool:
+    """Whether a recipe's input stays in 16 bits. That is slower only without our own kernels."""
+    if "a_source" not in operands or operands["a_source"].dtype not in SIXTEEN_BIT:
+        return False
+    a, b, sizes = operands["a"], operands["b"], sizes_of(operands)
+    rows = [label for label in a.labels if label in problem.out_axes]
+    groups = group_count(operands) * flat_size(set(rows) & set(b.labels), sizes)
+    if not stays_in_16_bits(flat_size(rows, sizes), groups) or _wanted(problem) == "cublaslt":
+        return False
+    return not (route.on_gpu and devices.current_device().why_no_kernels())
+
+
+def _with_source_as_input(problem: Problem, operands: Operands) -> tuple[Problem, Operands]:
+    x = operands["a_source"]
+    precision = lax.Precision.DEFAULT if problem.precision in FP8_PRESETS else problem.precision
+    changes: dict[str, Any] = {
+        "dtypes": (x.dtype,) * 2,
+        "weight_only": True,
+        "precision": precision,
+    }
+    others = without(operands, "a_source", "a_scale")
+    return dataclasses.replace(problem, **changes), {**others, "a": x}
+
+
+def _wanted(problem: Problem) -> str | None:
+    """`Tuning.algorithm` is an index into cuBLASLt's candidates, which no other kernel has."""
+    picks_algorithm = problem.tuning is not None and problem.tuning.algorithm is not None
+    return "cublaslt" if picks_algorithm else problem.implementation
 
 
 def _is_plain_decoding(problem: Problem, operands: Operands) -> bool:

@@ -16,7 +16,8 @@ from jax_ltgemm._convert.arguments import Structure
 from jax_ltgemm._convert.emit import Emitter
 from jax_ltgemm._convert.graph import Graph
 from jax_ltgemm._convert.inlining import bring_heads_to_losses
-from jax_ltgemm._convert.plan import Analysis, analyse, make_plan
+from jax_ltgemm._convert.located import Located
+from jax_ltgemm._convert.plan import Analysis, analyse, make_plan, read_in_place
 from jax_ltgemm._convert.policy import Policy, Where, check_where
 from jax_ltgemm._convert.trace import Results, Traced, trace
 from jax_ltgemm._convert.view import View
@@ -138,7 +139,12 @@ class _Version:
                 analysis = bring_heads_to_losses(analysis, traced.weights)
             plan, is_any_picked = make_plan(analysis, policy)
             results, computed = _keep_frozen_results(traced, analysis)
-            outputs = Emitter().run_to_arrays(analysis.graph.program, plan, *traced.inputs)
+            names = read_in_place(plan)
+            inputs = (
+                Located.whole(x) if origin and origin.name in names else x
+                for x, origin in zip(traced.inputs, traced.weights, strict=True)
+            )
+            outputs = Emitter().run_to_arrays(analysis.graph.program, plan, *inputs)
             has_work = is_any_picked or any(isinstance(x, View) for x in traced.inputs)
             donated = tuple(i for i in donations if i not in results.kept)
             return [outputs[i] for i in computed], _Summary(results, has_work, donated)

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import itertools
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -16,13 +16,14 @@ from jax.sharding import Sharding
 from jax_ltgemm._convert import constructs, reasons, rules, values
 from jax_ltgemm._convert.equations import Equation, bind, name_of
 from jax_ltgemm._convert.layout import NoLayout
+from jax_ltgemm._convert.located import Located
 from jax_ltgemm._convert.moves import is_move
 from jax_ltgemm._convert.passes import recompute
 from jax_ltgemm._convert.plan import Enter, Inline, Leave, Plan, Replace, Resume, Skip, Step
-from jax_ltgemm._convert.values import as_array
+from jax_ltgemm._convert.values import as_array, without_location
 from jax_ltgemm._convert.view import View
 
-# An array, or a View of a frozen weight.
+# An array, which may be `Located`, or a `View` of a frozen weight.
 Value = Any
 # The name of the jitted function around each replaced site, which `explain` hides.
 PRODUCT_NAME = "ltgemm_converted"
@@ -42,9 +43,8 @@ class Emitter:
         def read(var: Any) -> Value:
             return var.val if isinstance(var, Literal) else known[var]
 
-        for index, eqn in enumerate(jaxpr.eqns):
-            if isinstance(step := steps.get(index), Skip):
-                continue
+        for index in _running_order(len(jaxpr.eqns), steps):
+            eqn, step = jaxpr.eqns[index], steps.get(index)
             own = [jaxpr.eqns[i] for i in step.products] if isinstance(step, Replace) else [eqn]
             traceback, names = own[0].source_info.traceback, outer + _joint_name_stack(own)
             with source_info_util.user_context(traceback, name_stack=names), own[0].ctx.manager:
@@ -68,10 +68,10 @@ class Emitter:
         if step.call not in self._shared:
             self._shared[step.call] = jax.jit(site)
         inputs = {name: as_array(read(x), x.aval, "an operand") for name, x in step.arrays.items()}
+        weights = {name: read(x) for name, x in step.weights.items()}
+        inputs |= {x: y if step.in_place else without_location(y) for x, y in weights.items()}
         with reasons.noted(*step.notes):
-            return self._shared[step.call](
-                inputs | {name: read(x) for name, x in step.weights.items()}
-            )
+            return self._shared[step.call](inputs)
 
     def _apply(self, eqn: Equation, step: Step | None, operands: list[Value]) -> Sequence[Value]:
         if isinstance(step, Enter):
@@ -83,6 +83,9 @@ class Emitter:
                 return self.run(eqn.params["jaxpr"], (), *operands)
         if isinstance(step, Resume):
             return values.resume(eqn, operands)
+        if operands and isinstance(operands[0], Located) and is_move(eqn):
+            first, *indices = _as_arrays(operands, eqn.invars, name_of(eqn))
+            return operands[0].moved(eqn, indices, bind(eqn, [first, *indices]))
         if operands and isinstance(operands[0], View):
             with contextlib.suppress(NoLayout):
                 if is_move(eqn):
@@ -100,6 +103,9 @@ class Emitter:
         ins, outs = (
             tuple(x if isinstance(x, Sharding) else None for x in params[name])
             for name in ("in_shardings", "out_shardings")
+        )
+        operands = (
+            operands if constructs.is_plain_jit(eqn) else list(map(without_location, operands))
         )
         ins = tuple(None if isinstance(x, View) else y for x, y in zip(operands, ins, strict=True))
         key = step, params["name"], params["inline"], ins, outs
@@ -139,27 +145,25 @@ class Emitter:
     def _scan(self, eqn: Equation, step: Enter, operands: list[Value]) -> Sequence[Value]:
         """A frozen weight is not scanned: the body gets its whole stack, and the step's index."""
         constant, carried, scanned = constructs.scan_parts(eqn)
+        operands = [x.held_constant() if isinstance(x, Located) else x for x in operands]
         program, carry = eqn.params["jaxpr"], _Carry(eqn, operands, carried)
         stacks = [
-            x if isinstance(x, View) and _can_pick(x) else as_array(x, var.aval, "scan")
+            x if _can_pick(x) else as_array(x, var.aval, "scan")
             for x, var in zip(operands[scanned], eqn.invars[scanned], strict=True)
         ]
         options = {name: eqn.params[name] for name in ("length", "reverse", "unroll")}
-        has_views = any(isinstance(x, View) for x in stacks)
+        has_views = any(isinstance(x, View | Located) for x in stacks)
         indices = lax.iota(jnp.int32, options["length"]) if has_views else None
 
         def body(state: list[Value], pair: Any) -> tuple[list[Value], list[Value]]:
             index, items = pair
-            items = [
-                x.moved(x.layout.pick(0, index)) if isinstance(x, View) else item
-                for x, item in zip(stacks, items, strict=True)
-            ]
+            items = [_item_of(x, index, item) for x, item in zip(stacks, items, strict=True)]
             inputs = *operands[constant], *carry.fill(state), *items
             results, count = self.run(*step.bodies[0], *inputs), len(state)
             stacked = constructs.opened(program)[0].outvars[count:]
             return carry.strip(results[:count]), _as_arrays(results[count:], stacked, "a result")
 
-        arrays = [None if isinstance(x, View) else x for x in stacks]
+        arrays = [None if isinstance(x, View) else without_location(x) for x in stacks]
         step_of_scan = recompute.saving_costly_results(body) if step.recomputes else body
         state, stacked = lax.scan(step_of_scan, carry.first, (indices, arrays), **options)
         return [*state, *stacked]
@@ -184,7 +188,7 @@ class Emitter:
 
     def _shard_map(self, eqn: Equation, step: Enter, operands: list[Value]) -> Sequence[Value]:
         params = eqn.params
-        inputs, specs, layouts = list(operands), list(params["in_specs"]), {}
+        inputs, specs, layouts = list(map(without_location, operands)), list(params["in_specs"]), {}
         for index, (x, var) in enumerate(zip(operands, eqn.invars, strict=True)):
             if isinstance(x, View):
                 try:
@@ -195,7 +199,11 @@ class Emitter:
                     inputs[index] = as_array(x, var.aval, "shards that cut its groups")
 
         def body(*shards: Any) -> tuple[jax.Array, ...]:
-            views = (View(x, layouts[i]) if i in layouts else x for i, x in enumerate(shards))
+            own = (
+                Located.whole(x) if isinstance(y, Located) else x
+                for x, y in zip(shards, operands, strict=True)
+            )
+            views = (View(x, layouts[i]) if i in layouts else x for i, x in enumerate(own))
             return tuple(self.run_to_arrays(*step.bodies[0], *views))
 
         return jax.shard_map(
@@ -217,7 +225,7 @@ class Emitter:
             return self.run_to_arrays(program, step.replan(program), *inputs)
 
         keep = rules.keep_jvp if name_of(eqn) == "custom_jvp_call" else rules.keep_vjp
-        return keep(eqn, self._bodies(step)[0], run)(*operands)
+        return keep(eqn, self._bodies(step)[0], run)(*map(without_location, operands))
 
     _custom_vjp_call = _custom_jvp_call
 
@@ -251,19 +259,32 @@ def _joint_name_stack(equations: Sequence[Equation]) -> Any:
 
 
 def _untouched_views(eqn: Equation, operands: Sequence[Value]) -> dict[int, View]:
-    """The construct's results that are frozen operands. Their dequantised copies are dead code."""
-    if not any(isinstance(x, View) for x in operands):
+    """The construct's results that are such operands. Any dequantised copies are dead code."""
+    if not any(isinstance(x, View | Located) for x in operands):
         return {}
     pairs = constructs.passed_through(eqn).items()
-    return {i: operands[j] for i, j in pairs if isinstance(operands[j], View)}
+    return {i: operands[j] for i, j in pairs if isinstance(operands[j], View | Located)}
 
 
 def _as_arrays(operands: Sequence[Value], variables: Sequence[Any], use: str) -> list[jax.Array]:
     return [as_array(x, var.aval, use) for x, var in zip(operands, variables, strict=True)]
 
 
-def _can_pick(view: View) -> bool:
+def _can_pick(value: Value) -> bool:
     try:
-        return len(view.layout.axes()[0]) <= 1
+        return isinstance(value, View | Located) and len(value.layout.axes()[0]) <= 1
     except NoLayout:
         return False
+
+
+def _item_of(stack: Value, index: jax.Array, scanned: Value) -> Value:
+    if isinstance(stack, View):
+        return stack.moved(stack.layout.pick(0, index))
+    return stack.picked(scanned, index) if isinstance(stack, Located) else scanned
+
+
+def _running_order(count: int, steps: Mapping[int, Step]) -> list[int]:
+    """The indices of the equations that are run."""
+    early = {index: step.early for index, step in steps.items() if isinstance(step, Replace)}
+    order = dict.fromkeys(i for index in range(count) for i in (*early.get(index, ()), index))
+    return [index for index in order if not isinstance(steps.get(index), Skip)]

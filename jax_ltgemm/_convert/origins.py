@@ -17,12 +17,14 @@ class Origin(NamedTuple):
     Attributes:
         layout: Where the weight lies in the argument, or `None` if strides cannot describe that.
         parts: Each axis of the argument that a loop or a mesh divides, and into how many parts.
+        is_cast: Whether its type has changed on the way.
     """
 
     name: str
     is_frozen: bool
     layout: Layout | None
     parts: tuple[tuple[int, int], ...] = ()
+    is_cast: bool = False
 
 
 # The origin of each value that is a weight.
@@ -88,6 +90,8 @@ def _moved(node: Node, origin: Origin) -> list[Origin | None]:
     def layouts(layout: Layout) -> list[Layout]:
         return moves.follow(layout, node.eqn, [0] * len(node.operands))
 
+    if node.results[0].aval.dtype != node.operands[0].aval.dtype:
+        origin = origin._replace(is_cast=True)
     is_repeated = any(x.name in ("scan", "while", "shard_map") for x in node.enclosing())
     if node.name == "dynamic_slice" and is_repeated:
         return [_part(origin, lambda layout: layouts(layout)[0])]

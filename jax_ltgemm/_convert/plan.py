@@ -9,9 +9,10 @@ from jax_ltgemm._convert import passes, roles
 from jax_ltgemm._convert.constructs import RULES
 from jax_ltgemm._convert.equations import PRODUCTS
 from jax_ltgemm._convert.graph import Graph, Node, build_graph
+from jax_ltgemm._convert.joined import Joined
 from jax_ltgemm._convert.origins import Origin, Origins, follow_weights
 from jax_ltgemm._convert.passes import recompute
-from jax_ltgemm._convert.policy import Policy
+from jax_ltgemm._convert.policy import Policy, is_decoding
 from jax_ltgemm._convert.reasons import Reason
 from jax_ltgemm._convert.sites import Site, find_sites
 
@@ -22,12 +23,16 @@ class Replace:
 
     Attributes:
         products: The indices of their equations.
+        early: The indices of later equations that are to run first.
+        in_place: The names of the arguments that the call would like to get as `Located`.
         arrays, weights, exposed: The call's inputs and further results, as variables.
         identity: Stands for those in comparisons, because a literal has no hash.
     """
 
     call: Callable[..., Any]
     products: tuple[int, ...]
+    early: tuple[int, ...]
+    in_place: frozenset[str] = dataclasses.field(compare=False)
     notes: tuple[Reason | None, ...]
     arrays: Mapping[str, Any] = dataclasses.field(compare=False)
     weights: Mapping[str, Any] = dataclasses.field(compare=False)
@@ -102,7 +107,9 @@ def make_plan(analysis: Analysis, policy: Policy) -> tuple[Plan, bool]:
     is_any_picked = any(site.reason in (None, Reason.COTANGENT) for site in sites)
     refused = [site for site in sites if site.reason is Reason.NOT_PICKED]
     sites = [
-        dataclasses.replace(site, is_replaced=not policy.why_left_to_xla(site))
+        dataclasses.replace(
+            site, is_replaced=not policy.why_left_to_xla(site), is_decoding=is_decoding(site)
+        )
         for site in sites
         if site.reason is not Reason.NOT_PICKED
     ]
@@ -115,18 +122,28 @@ def make_plan(analysis: Analysis, policy: Policy) -> tuple[Plan, bool]:
         if reason := policy.why_left_to_xla(site):
             steps[site.nodes[0]] = Leave(reason, site.side == 0, site.note)
         else:
-            steps |= dict.fromkeys(site.nodes, Skip()) | {site.nodes[-1]: _replace(site)}
+            steps |= dict.fromkeys(site.nodes, Skip()) | {
+                site.nodes[-1]: _replace(site, analysis.origins)
+            }
     return _Writer(analysis, policy, steps, scans).plan_of(analysis.graph), is_any_picked
 
 
-def _replace(site: Site) -> Replace:
+def _replace(site: Site, origins: Origins) -> Replace:
     arrays, weights = ({name: x.var for name, x in y.items()} for y in (site.arrays, site.weights))
     products = tuple(sorted(node.index for node in site.nodes if node.name in PRODUCTS))
     exposed = [x.var for x in site.exposed]
     identity = tuple(map(id, (*arrays.values(), *weights.values(), *exposed)))
-    return Replace(
-        site.call, products, (site.reason, site.note), arrays, weights, exposed, identity
-    )
+    early, notes = tuple(sorted(node.index for node in site.early)), (site.reason, site.note)
+    found = map(origins.get, site.weights.values() if isinstance(site.call, Joined) else ())
+    in_place = frozenset(origin.name for origin in found if origin and not origin.is_frozen)
+    return Replace(site.call, products, early, in_place, notes, arrays, weights, exposed, identity)
+
+
+def read_in_place(plan: Plan) -> set[str]:
+    """The names of the arguments that some call would like to get as `Located`."""
+    steps = [step for _, step in plan]
+    inner = (read_in_place(x) for step in steps if isinstance(step, Enter) for _, x in step.bodies)
+    return set().union(*(step.in_place for step in steps if isinstance(step, Replace)), *inner)
 
 
 class _Writer(NamedTuple):

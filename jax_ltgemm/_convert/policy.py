@@ -8,11 +8,15 @@ from jax_ltgemm._backends.cublaslt.padding import ALIGNMENT
 from jax_ltgemm._convert.products import Multiply
 from jax_ltgemm._convert.reasons import Reason
 from jax_ltgemm._convert.sites import Product, Site
+from jax_ltgemm._core.dtypes import SIXTEEN_BIT
+from jax_ltgemm._core.joint import has_few_rows, stays_in_16_bits
 from jax_ltgemm._fp8.recipe import Recipe
 
 Where = Callable[[Product], bool]
 
 _SMALL = 512
+# From this many elements on, our kernel for few rows reads a 16-bit weight faster than XLA does.
+_LARGE_WEIGHT = 2**20
 
 
 class Policy(NamedTuple):
@@ -55,6 +59,22 @@ class Policy(NamedTuple):
         # What remains to gain is padding, which pays if the product is large.
         gains = is_misaligned(site.product) and not _is_small(site.product)
         return None if gains else site.reason or Reason.AS_FAST
+
+
+def is_decoding(site: Site) -> bool:
+    """Whether a bare product suits our kernel for few rows. XLA fuses a cast of a plain weight."""
+    assert isinstance(site.call, Multiply)
+    product, origin, call = site.product, site.origin, site.call
+    if not (has_few_rows(product.m) and product.has_known_widths and origin.layout):
+        return False
+    x, out = site.arrays["x"].aval, call.out_type
+    is_dense = not (call.w_axes.batch or call.w_axes.groups or out.sharding.mesh.explicit_axes)
+    if not (is_dense and x.size and out.size and x.dtype in SIXTEEN_BIT):
+        return False
+    if origin.is_frozen:
+        return not call.recipe or stays_in_16_bits(product.m)
+    is_as_stored = call.w_type.dtype == x.dtype and not (origin.is_cast or call.recipe)
+    return is_as_stored and product.n * product.k >= _LARGE_WEIGHT
 
 
 def is_misaligned(product: Product) -> bool:

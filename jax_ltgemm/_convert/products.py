@@ -72,6 +72,24 @@ class Multiply:
         with reasons.noted(reasons.Reason.CUT_GROUPS if self.recipe else None):
             return dataclasses.replace(self, recipe=None)(x, array, **others)
 
+    def in_xla(self, x: jax.Array, w: jax.Array) -> jax.Array:
+        """The bare product as the program had it."""
+        pairs = (x, self.x_axes), (w, self.w_axes)
+        (lhs, left), (rhs, right) = pairs if self.side else pairs[::-1]
+        with reasons.left_alone(reasons.Reason.AS_FAST, weight_is_lhs=not self.side):
+            return lax.dot_general(
+                lhs,
+                rhs,
+                ((left.summed, right.summed), (left.batch, right.batch)),
+                self.precision,
+                self.out_type.dtype,
+                out_sharding=self.out_sharding,
+            )
+
+    def as_rows(self, out: jax.Array) -> jax.Array:
+        """A result before any moves, as a matrix that `finish` takes."""
+        return out.transpose(self._weight_last()).reshape(-1, size_of(out.shape, self.columns))
+
     def options(self) -> Options:
         return check_options(self.activation, self.recipe, self.out_type.dtype, self.precision)
 

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any
 
 import numpy as np
@@ -10,6 +10,7 @@ import numpy as np
 from jax_ltgemm._convert import constructs, equations
 from jax_ltgemm._convert.equations import PRODUCTS, axes_of, size_of
 from jax_ltgemm._convert.graph import Graph, Node, Value
+from jax_ltgemm._convert.moves import is_move
 from jax_ltgemm._convert.origins import Origin, Origins
 from jax_ltgemm._convert.products import Multiply
 from jax_ltgemm._convert.reasons import Reason
@@ -57,8 +58,10 @@ class Site:
         reason: Why it does not run with the recipe as given.
         is_faster: What it has absorbed makes it faster than XLA, even without a recipe.
         is_replaced: It runs in this library even if no pass makes it faster.
-        exposed: Inner values that another site reads. If there are any, `call` gives a tuple of
+        is_decoding: It has few rows, and a weight that our kernel for those reads where it lies.
+        exposed: Further values that the program reads. If there are any, `call` gives a tuple of
             the result and these.
+        early: Nodes that make its inputs but come after its last node. They are run before it.
     """
 
     product: Product
@@ -73,7 +76,9 @@ class Site:
     reason: Reason | None = None
     is_faster: bool = False
     is_replaced: bool = False
+    is_decoding: bool = False
     exposed: tuple[Value, ...] = ()
+    early: tuple[Node, ...] = ()
 
     @property
     def result(self) -> Value:
@@ -103,6 +108,14 @@ class Site:
 def with_changes(sites: list[Site], changes: Mapping[Node, Site | None]) -> list[Site]:
     """Replaces some sites, each known by its first node. `None` is for one that another took in."""
     return [new for site in sites if (new := changes.get(site.nodes[0], site))]
+
+
+def identity_of(value: Value) -> Hashable:
+    """Equal for equal moves of one value, as each layer of a framework casts its input anew."""
+    node = value.producer
+    if not (node and is_move(node.eqn) and len(node.operands) == len(node.results) == 1):
+        return value
+    return node.name, repr(node.eqn.params), identity_of(node.operands[0])
 
 
 def find_sites(graph: Graph, origins: Origins) -> tuple[list[Site], dict[Node, Reason]]:

@@ -17,14 +17,11 @@ from jax_ltgemm._convert import reasons
 from jax_ltgemm._convert.view import View
 from jax_ltgemm._core.axes import Labelled
 from jax_ltgemm._core.dtypes import I32
+from jax_ltgemm._core.joint import has_few_rows
 from jax_ltgemm._fp8.recipe import check_weight
 from jax_ltgemm._quantize.frozen import Frozen, Weight
 from jax_ltgemm._ragged.groups import bounds_of
 from jax_ltgemm._sharding import meshes
-
-# XLA copies a slice before any custom call reads it. With this few rows that would cost more than
-# the product, so the grouped kernel gets the whole stack, in which the other groups are empty.
-_FEW_ROWS, _FEW_ROWS_FOR_EACH = 64, 16
 
 
 def multiply(
@@ -71,22 +68,25 @@ def _fits_recipe(weight: Frozen, options: Options) -> bool:
 
 
 def _stays_in_place(x: jax.Array, view: View) -> bool:
-    """Whether the view is some whole matrices of the stack, and has few rows to multiply."""
+    """Whether the view is some whole matrices of the stack, and has few rows to multiply.
+
+    XLA copies a slice before any custom call reads it. With few rows that would cost more than the
+    product, so the grouped kernel gets the whole stack, in which the other groups are empty.
+    """
     shape, rows = view.weight.shape, math.prod(x.shape[:-1])
     lengths = tuple(len(view.selection(axis).offsets) for axis in range(len(shape)))
     if lengths == shape or lengths[-2:] != shape[-2:]:
         return False
     if len(shape) > 3 and may_be_sharded(x, view.weight):
         return False  # Joining the stack's axes would gather any that is sharded.
-    most = max(_FEW_ROWS, _FEW_ROWS_FOR_EACH * math.prod(lengths[:-2]))
-    return isinstance(rows, int) and rows <= most
+    return has_few_rows(rows, math.prod(lengths[:-2]))
 
 
 def _on_a_copy(
     is_transposed: bool, options: Options, x: jax.Array, bias: Any, view: View, sizes: Any
 ) -> jax.Array:
     """Multiplies by a view that is all of its weight."""
-    weight = _as_matrices(view.weight, is_transposed)
+    weight = as_matrices(view.weight, is_transposed)
 
     def dense(x: jax.Array, matrix: Frozen) -> jax.Array:
         return apply_layer(x, Layer(matrix, bias), options)
@@ -102,7 +102,7 @@ def _on_a_copy(
 def _in_place(
     is_transposed: bool, options: Options, x: jax.Array, bias: Any, view: View, sizes: Any
 ) -> jax.Array:
-    weight, rows, sizes = _as_matrices(view.weight, is_transposed), _as_rows(x), _sizes(x, sizes)
+    weight, rows, sizes = as_matrices(view.weight, is_transposed), _as_rows(x), _sizes(x, sizes)
     bounds = bounds_of(sizes, len(rows), None, len(sizes))[_count_before(view)]
     biases = None if bias is None else jax.lax.broadcast(bias, weight.shape[:1])
     return run_ragged(ragged_product(rows, weight, bounds, options, bias=biases))
@@ -130,7 +130,7 @@ def _count_before(view: View) -> jax.Array:
     return (places[None, :] < jnp.arange(math.prod(stack) + 1, dtype=I32)[:, None]).sum(1)
 
 
-def _as_matrices(weight: Frozen, is_transposed: bool) -> Frozen:
+def as_matrices(weight: Frozen, is_transposed: bool) -> Frozen:
     """The weight as `[G, K, N]`."""
     count = math.prod(weight.shape[:-2])
     weight = jax.tree.map(lambda leaf: leaf.reshape(count, *leaf.shape[-2:]), weight)

@@ -11,6 +11,7 @@ from jax.sharding import NamedSharding
 
 from jax_ltgemm._convert.equations import FLOATS, Equation
 from jax_ltgemm._convert.layout import NoLayout, clamp
+from jax_ltgemm._convert.located import Located
 from jax_ltgemm._convert.moves import follow
 from jax_ltgemm._convert.view import View
 from jax_ltgemm._core.dtypes import as_weakly_typed
@@ -71,10 +72,14 @@ def resume(eqn: Equation, operands: Sequence[Any]) -> list[jax.Array]:
 def as_array(value: Any, aval: Any, use: str) -> Any:
     """Dequantises a view, and records for `explain` what needed that. Other values pass through."""
     if not isinstance(value, View):
-        return value
+        return without_location(value)
     array = compute_as(aval, lambda view: view.widen(aval.dtype).reshape(aval.shape), value)
     reason = f"dequantises a frozen weight of shape {aval.shape} for {use}"
     return value.with_note(array, aval.dtype, reason)
+
+
+def without_location(value: Any) -> Any:
+    return value.array if isinstance(value, Located) else value
 
 
 def compute_as(aval: Any, function: Callable[..., jax.Array], *args: Any) -> jax.Array:

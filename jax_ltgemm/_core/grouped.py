@@ -38,7 +38,7 @@ def as_a_loop(dense: Evaluate, problem: Problem, operands: Operands) -> list[jax
 
 def unfused(multiply: Evaluate, problem: Problem, operands: Operands) -> list[jax.Array]:
     """Computes the results from a function that takes no bias, activation or gate."""
-    factors = weight_and(operands, "a", "a_scale", "bounds")
+    factors = weight_and(operands, "a", "a_scale", "a_source", "bounds")
     bare = dataclasses.replace(
         problem, activation=None, hidden_activation=None, returns_preactivation=False
     )

@@ -23,8 +23,8 @@ OPERAND_NAMES = {
     *("a", "b", "c", "bias", "alpha", "beta", "a_scale", "b_scale", "out_scale"),
     # With `b` and `b_scale`, the parts of a frozen weight. Read them as one value, by `weight_of`.
     *("b_zero", "b_factor"),
-    # Under a recipe with a frozen weight: the array that `a` and `a_scale` were made from. A kernel
-    # may quantise it for itself, which leaves those two as dead code.
+    # Under a recipe with a frozen weight: the array that `a` and `a_scale` were made from. With few
+    # rows it is multiplied in their place, which leaves those two as dead code.
     "a_source",
     # In the derivatives of `mlp`: `a`, or the result, is multiplied by f' at this array.
     *("a_preactivation", "out_preactivation"),

@@ -166,7 +166,7 @@ class ShardedProduct:
         if "b_gate" in operands:
             summed = functools.partial(self.sum_over_devices, mesh_axes)
             return reference.with_gate_unfused(summed, problem, operands)
-        factors = weight_and(operands, "a", "a_preactivation", "a_scale")
+        factors = weight_and(operands, "a", "a_preactivation", "a_scale", "a_source")
         is_gradient = problem.purpose is Purpose.GRADIENT
         is_plain_int8 = problem.arithmetic.compute == "32I" and len(factors) == 2
         shards = lax.axis_size(mesh_axes)
@@ -191,13 +191,7 @@ class ShardedProduct:
 def _local_operands(operands: Operands, partition: Partition) -> dict[str, Labelled]:
     """Makes a device's shards into the operands of a product of its own."""
     sizes = sizes_of(operands)
-    local = {name: _local_scales(x, partition, sizes) for name, x in operands.items()}
-    if "a_source" in local:
-        # A shard cannot be quantised on its own if it shares a scale with another.
-        cut_alike = "".join(x.lower() for x in operands["a_scale"].labels if x in partition)
-        if any(x in partition and x not in cut_alike for x in operands["a"].labels):
-            del local["a_source"]
-    return local
+    return {name: _local_scales(x, partition, sizes) for name, x in operands.items()}
 
 
 def _local_scales(scale: Labelled, partition: Partition, sizes: Sizes) -> Labelled:

@@ -17,7 +17,7 @@ class Scaled:
     """Stands for `data * scale`, or for `data` if there is no scale.
 
     Attributes:
-        source: What was quantised to make both, if a kernel may take that in their place.
+        source: What was quantised to make both, if a product may take that in their place.
     """
 
     data: Labelled

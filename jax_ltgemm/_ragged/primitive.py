@@ -24,7 +24,6 @@ from jax_ltgemm._core.problem import (
     Structure,
     group_count,
     has_ragged_k,
-    without,
 )
 from jax_ltgemm._fp8.recipe import Recipe
 from jax_ltgemm._gemm import derivatives as dense_derivatives
@@ -40,7 +39,7 @@ ragged_p = Primitive("ltgemm_ragged")
 ragged_p.multiple_results = True
 
 # The operands that have a value for each row, or one that all rows share.
-_ROW_OPERANDS = ("a", "a_scale", "out_scale")
+_ROW_OPERANDS = ("a", "a_scale", "a_source", "out_scale")
 
 
 def bind(problem: Problem, operands: Operands, recipe: Recipe | None = None) -> Sequence[jax.Array]:
@@ -78,11 +77,7 @@ def _ragged_batch(
         for (name, x), dim in zip(operands.items(), dims, strict=True)
         if dim is not None
     }
-    shares_weights = not has_ragged_k(problem) and mapped.keys() <= {
-        *_ROW_OPERANDS,
-        "a_source",
-        "bounds",
-    }
+    shares_weights = not has_ragged_k(problem) and mapped.keys() <= {*_ROW_OPERANDS, "bounds"}
     rule = _as_one_product if shares_weights else _one_after_another
     mesh = meshes.explicit_mesh(map(jax.typeof, arrays))
     if mesh is None:
@@ -119,7 +114,7 @@ def _as_one_product(
     rows, bounds = batched("a").shape[1], batched("bounds")
     group = jax.vmap(lambda bounds: grouped.group_of_each_row(bounds, rows))(bounds)
     order, inverse, joint_bounds = groups.sort_by_group(group.ravel(), bounds.shape[1] - 1)
-    joint = {**without(operands, "a_source"), "bounds": operands["bounds"].with_array(joint_bounds)}
+    joint = {**operands, "bounds": operands["bounds"].with_array(joint_bounds)}
     for name in operands.keys() & _ROW_OPERANDS:
         x, array = operands[name], batched(name)
         matrix = lax.collapse(jnp.broadcast_to(array, (size, rows, array.shape[2])), 0, 2)

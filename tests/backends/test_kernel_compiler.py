@@ -158,7 +158,8 @@ WEIGHT_ONLY = {
     **dict.fromkeys(("X_TYPE", "OUT_TYPE", "SCALE_TYPE", "BIAS_TYPE"), "bf16"),
     **{"K_LENGTH": 576, "N_LENGTH": 200, "CODE_TYPE": "u4", "LAYOUT": "words", "ZERO_TYPE": "s8"},
     **{"SCALE_K": 128, "SCALE_N": 1, "ACTIVATION": "silu"},
-    **{"ROWS": 8, "WARPS": 4, "X_SCALES": "unscaled"},
+    **{"ROWS": 8, "WARPS": 4, "BLOCKS": 1, "GAIN_TYPE": "absent", "RESIDUAL_TYPE": "absent"},
+    **dict.fromkeys(("N_LENGTH_1", "N_LENGTH_2", "NORM", "GATED", "GROUPED"), 0),
 }
 FP8_WEIGHT = {"CODE_TYPE": "e4m3", "LAYOUT": "k_last", "ZERO_TYPE": "absent", "SCALE_N": 128}
 MXFP4 = {"CODE_TYPE": "e2m1", "SCALE_TYPE": "e8m0", "SCALE_K": 32, "ZERO_TYPE": "absent"}
@@ -167,9 +168,9 @@ MXFP4 = {"CODE_TYPE": "e2m1", "SCALE_TYPE": "e8m0", "SCALE_K": 32, "ZERO_TYPE": 
 @pytest.mark.parametrize(
     ("file", "architecture", "variant"),
     [
-        ("few_rows.cu", "sm_80", {}),
+        ("few_rows.cu", "sm_80", {"NORM": 1, "GAIN_TYPE": "f32", "X_TYPE": "f16"}),
         ("few_rows.cu", "sm_80", FP8_WEIGHT | {"LAYOUT": "n_last", "X_TYPE": "f16"}),
-        ("few_rows.cu", "sm_89", FP8_WEIGHT | {"X_SCALES": "by_row", "SCALE_K": 0, "ROWS": 16}),
+        ("few_rows.cu", "sm_89", FP8_WEIGHT | {"GROUPED": 1, "SCALE_K": 0, "ROWS": 16}),
         ("few_rows.cu", "sm_120", MXFP4),
         ("many_rows.cu", "sm_90a", MXFP4 | {"ROWS": 64}),
         ("many_rows.cu", "sm_90a", FP8_WEIGHT | {"ROWS": 128}),

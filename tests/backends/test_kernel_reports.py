@@ -41,7 +41,7 @@ def test_a_kernel_with_wgmma_has_no_note_and_no_spill(file, architecture, macros
 
 @pytest.mark.parametrize(
     ("file", "architecture", "macros"),
-    covering(kernel_variants.few_rows, 1, [*DECODING, "LAYOUT", "X_SCALES"])
+    covering(kernel_variants.few_rows, 1, [*DECODING, "LAYOUT", "GAIN_TYPE", "GATED", "BLOCKS"])
     + covering(kernel_variants.quantize, 1),
 )
 def test_a_kernel_that_waits_for_memory_keeps_its_arrays_in_registers(file, architecture, macros):

@@ -167,9 +167,8 @@ def test_moe_widens_no_expert(way, tokens):
     want = grouped_oracle.moe(x, experts, weights, *(w.dequantize() for w in ws))
     found = wide(lt.moe(x, experts, weights, *ws))
     assert np.linalg.norm(found - want) < 0.01 * np.linalg.norm(want)
-    assert [each.dtypes[1] for each in lt.explain(lt.moe, x, experts, weights, *ws)] == [
-        "uint4"
-    ] * 3
+    records = lt.explain(lt.moe, x, experts, weights, *ws)
+    assert [each.dtypes[1] for each in records] == ["uint4"] * (2 if tokens == 4 else 3)
 
 
 @pytest.mark.parametrize("rows", [1, 16, 256])
@@ -203,13 +202,13 @@ def for_recipe(shape, recipe):
 
 
 @pytest.mark.parametrize("recipe", WEIGHT_BLOCKS)
-@pytest.mark.parametrize(("rows", "k", "dtype"), [(1, 2304, BF16), (13, 330, F16), (29, 512, BF16)])
-def test_few_rows_are_quantised_within_the_kernel(way, recipe, rows, k, dtype):
+@pytest.mark.parametrize(("rows", "k", "dtype"), [(1, 2304, BF16), (13, 330, F16), (32, 512, BF16)])
+def test_few_rows_stay_in_16_bits(way, recipe, rows, k, dtype):
     (w, values), x = for_recipe((k, 200), recipe), uneven((rows, k)).astype(dtype)
     layer = functools.partial(lt.linear, recipe=recipe, out_dtype=F32)
-    assert_near([layer(x, w)], [fp8_oracle.rounded(x, recipe, "activation") @ values])
+    assert_near([layer(x, w)], [wide(x) @ values])
     (record,) = lt.explain(layer, x, w)
-    assert "the kernel quantises its input" in record.reason
+    assert "leaves so few rows in 16 bits" in record.reason and record.dtypes[0] == x.dtype.name
     if way == "cublaslt":
         text = jax.jit(layer).lower(x, w).compile().as_text()
         assert text.count("custom_call_target") == 1 and " fusion(" not in text
@@ -217,27 +216,25 @@ def test_few_rows_are_quantised_within_the_kernel(way, recipe, rows, k, dtype):
 
 def test_one_scale_is_accepted_under_row_scaling(way):
     (w, values), x = for_recipe((256, 64), "fp8_tensor"), uneven((40, 256)).astype(BF16)
-    for rows in (x[:3], x):
-        found = lt.linear(rows, w, recipe="fp8_row", out_dtype=F32)
-        assert_near([found], [fp8_oracle.rounded(rows, "fp8_row", "activation") @ values])
+    found = lt.linear(x, w, recipe="fp8_row", out_dtype=F32)
+    assert_near([found], [fp8_oracle.rounded(x, "fp8_row", "activation") @ values])
 
 
 @pytest.mark.parametrize("recipe", WEIGHT_BLOCKS)
-def test_groups_keep_the_recipes_values(way, recipe):
-    (w, values), x = for_recipe((3, 256, 64), recipe), uneven((24, 256)).astype(BF16)
-    want = grouped_oracle.ragged_dot(
-        fp8_oracle.rounded(x[:22], recipe, "activation"), values, [3, 0, 19]
-    )
-    x[22:] = np.nan
-    found = lt.ragged_dot(x, w, np.array([3, 0, 19]), None, F32, recipe=recipe)
+@pytest.mark.parametrize("rows", [22, 70])
+def test_groups_are_quantised_unless_they_have_few_rows(way, recipe, rows):
+    (w, values), x = for_recipe((3, 256, 64), recipe), uneven((rows + 2, 256)).astype(BF16)
+    used = fp8_oracle.rounded(x[:rows], recipe, "activation") if rows > 64 else x[:rows]
+    sizes = np.array([3, 0, rows - 3])
+    want = grouped_oracle.ragged_dot(used, values, sizes)
+    x[rows:] = np.nan
+    found = lt.ragged_dot(x, w, sizes, None, F32, recipe=recipe)
     assert_near([found], [np.pad(want, [(0, 2), (0, 0)])])
 
 
-def test_each_example_keeps_its_own_scale(way):
-    (w, values), x = (
-        for_recipe((256, 64), "fp8_tensor"),
-        uneven((8, 256)).astype(BF16).reshape(2, 4, 256),
-    )
+def test_the_rows_of_all_examples_count_and_each_keeps_its_own_scale(way):
+    (w, values), x = for_recipe((256, 64), "fp8_tensor"), uneven((40, 256)).astype(BF16)
+    x = x.reshape(2, 20, 256)
     found = jax.vmap(lambda x: lt.linear(x, w, recipe="fp8_tensor", out_dtype=F32))(x)
     assert_near(
         found, [fp8_oracle.rounded(each, "fp8_tensor", "activation") @ values for each in x]
@@ -245,16 +242,19 @@ def test_each_example_keeps_its_own_scale(way):
 
 
 @pytest.mark.parametrize("recipe", WEIGHT_BLOCKS)
-@pytest.mark.parametrize("sharded", [P("x", None), P(None, "x")], ids=str)
-def test_shards_keep_the_scales_of_the_whole(on_host_devices, recipe, sharded):
-    (w, values), x = for_recipe((256, 64), recipe), uneven((8, 256)).astype(BF16)
+@pytest.mark.parametrize(
+    ("sharded", "rows"), [(P("x", None), 8), (P(None, "x"), 8), (P("x", None), 160)], ids=str
+)
+def test_shards_keep_16_bits_or_the_scales_of_the_whole(on_host_devices, recipe, sharded, rows):
+    (w, values), x = for_recipe((256, 64), recipe), uneven((rows, 256)).astype(BF16)
     layer = functools.partial(lt.linear, recipe=recipe, out_dtype=F32, out_sharding=P(sharded[0]))
     with jax.set_mesh(jax.make_mesh((4,), ("x",), devices=jax.devices("cpu")[:4])):
         data = jax.device_put(w.data, P(None, sharded[1]))
         found = jax.jit(layer)(
             jax.device_put(x, sharded), w._replace(data=data, scale=np.asarray(w.scale))
         )
-    assert_near([found], [fp8_oracle.rounded(x, recipe, "activation") @ values])
+    used = fp8_oracle.rounded(x, recipe, "activation") if rows > 8 else wide(x)
+    assert_near([found], [used @ values])
 
 
 @pytest.mark.gpu

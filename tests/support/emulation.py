@@ -9,6 +9,8 @@ import jax
 from jax.interpreters import mlir
 
 from jax_ltgemm._backends import devices, ffi
+from jax_ltgemm._gemm.joint import joint_p
+from jax_ltgemm._gemm.joint import lower as lower_joint
 from jax_ltgemm._gemm.lowering import lower as lower_product
 from jax_ltgemm._gemm.primitive import gemm_p
 from jax_ltgemm._head.lowering import lower as lower_head
@@ -27,6 +29,7 @@ from tests.support import (
 
 _LOWERING_RULES = {
     gemm_p: lower_product,
+    joint_p: lower_joint,
     ragged_p: lower_groups,
     quantize_p: lower_quantizer,
     spread_p: lower_spread,

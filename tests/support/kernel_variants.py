@@ -38,12 +38,13 @@ def _quantized(draw, spans):
     }
 
 
-def _weight_only(draw, sizes, spans=()):
+def _weight_only(draw, sizes, weight):
     (k, n), x_type = draw.choice(sizes), draw.choice(_SIXTEEN_BIT)
+    further = [draw.choice(sizes)[1] for _ in range(draw.weighted({0: 3, 1: 1, 2: 2}))]
     return {
-        **(_packed(draw) if draw.chance(0.6) else _quantized(draw, spans)),
+        **weight,
         "K_LENGTH": k,
-        "N_LENGTH": n,
+        **dict(zip(["N_LENGTH", "N_LENGTH_1", "N_LENGTH_2"], [n, *further, 0, 0], strict=False)),
         "X_TYPE": x_type,
         "OUT_TYPE": draw.choice([x_type, "f32"]),
         "BIAS_TYPE": draw.choice(["absent", x_type, "f32"]),
@@ -51,17 +52,39 @@ def _weight_only(draw, sizes, spans=()):
     }
 
 
+def _frozen(draw, spans=()):
+    return _packed(draw) if draw.chance(0.6) else _quantized(draw, spans)
+
+
 def many_rows(draw):
-    return "many_rows.cu", "sm_90a", _weight_only(draw, _SIZES) | {"ROWS": draw.choice([64, 128])}
+    macros = _weight_only(draw, _SIZES, _frozen(draw))
+    return "many_rows.cu", "sm_90a", macros | {"ROWS": draw.choice([64, 128])}
 
 
 def few_rows(draw):
     # In a gradient, a scale for each column lies along K.
-    macros = _weight_only(draw, _SIZES + _ODD_SIZES, spans=[(1, 0), (1, 128)])
-    warps = [count for count in (4, 8, 16) if 128 * count <= macros["K_LENGTH"]]
-    macros |= {"ROWS": draw.choice([8, 16]), "WARPS": draw.choice(warps or [1])}
-    x_scales = {0: ["whole", "by_row"], 128: ["by_block"]}.get(macros["SCALE_K"], [])
-    macros["X_SCALES"] = draw.choice(["unscaled", *x_scales * (macros["CODE_TYPE"] == "e4m3")])
+    macros = _weight_only(draw, _SIZES + _ODD_SIZES, _frozen(draw, spans=[(1, 0), (1, 128)]))
+    x_type, is_alone = macros["X_TYPE"], not macros["N_LENGTH_1"]
+    if is_plain := draw.chance(0.2):
+        macros |= {"CODE_TYPE": x_type, "LAYOUT": draw.choice(["k_last", "n_last"])}
+        macros |= {"SCALE_TYPE": "absent", "ZERO_TYPE": "absent", "SCALE_K": 0, "SCALE_N": 0}
+    gated, grouped = (is_alone and draw.chance(chance) for chance in (0.4, 0.3))
+    norm = not grouped and draw.chance(0.5)
+    warps = [count for count in (3 + gated, 4, 8, 16) if 128 * count <= macros["K_LENGTH"]]
+    has_cluster = macros["K_LENGTH"] >= 4096 and not (grouped or is_plain) and draw.chance(0.4)
+    macros |= {
+        "N_LENGTH_1": macros["N_LENGTH" if gated else "N_LENGTH_1"],
+        "ROWS": draw.choice([8, 16]),
+        "WARPS": 4 if has_cluster else draw.choice(warps or [2]),
+        "BLOCKS": draw.choice([2, 3, 4]) if has_cluster else 1,
+        "NORM": int(norm),
+        "GATED": int(gated),
+        "GROUPED": int(grouped),
+        "GAIN_TYPE": draw.choice(["absent", x_type, x_type, "f32"]) if norm else "absent",
+        "RESIDUAL_TYPE": x_type
+        if is_alone and not (gated or grouped) and draw.chance(0.5)
+        else "absent",
+    }
     return "few_rows.cu", "sm_90", macros
 
 

@@ -48,7 +48,7 @@ from jax_ltgemm._core.dtypes import (
     SIXTEEN_BIT,
     can_represent,
 )
-from jax_ltgemm._core.problem import Operands, Problem, has_out_scale, sizes_of, subset, without
+from jax_ltgemm._core.problem import Operands, Problem, has_out_scale, sizes_of, subset
 from jax_ltgemm._core.tuning import Tuning, may_time
 
 _MAX_ROWS = 2**30
@@ -84,7 +84,7 @@ def plan(problem: Problem, operands: Operands, device: Device) -> Plan:
     """Plans the product as it is or, if no kernel takes its scales, after dequantising."""
     if "b_gate" in operands:
         raise NoKernel("cuBLASLt has no gate")
-    operands = _round_bias(problem, without(operands, "a_source"))
+    operands = _round_bias(problem, operands)
     try:
         return _most_fused_plan(problem, operands, device)
     except NoKernel:

@@ -7,6 +7,7 @@ is apart from these: it changes no site, but picks scans.
 
 from collections.abc import Callable
 
+from jax_ltgemm._convert.passes.decoding import join_decoding
 from jax_ltgemm._convert.passes.epilogue import fuse_epilogues
 from jax_ltgemm._convert.passes.gate import fuse_gates
 from jax_ltgemm._convert.passes.head import fuse_heads
@@ -17,5 +18,6 @@ PASSES: tuple[Callable[[list[Site]], list[Site]], ...] = (
     fuse_heads,
     fuse_gates,
     fuse_epilogues,
+    join_decoding,
     fuse_mlps,
 )

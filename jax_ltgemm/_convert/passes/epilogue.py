@@ -26,8 +26,6 @@ from jax_ltgemm._core.activations import Activation
 from jax_ltgemm._core.dtypes import BF16, F32, SIXTEEN_BIT
 from jax_ltgemm._gemm.derivatives import jvp_of_nonzero
 
-# With up to this many rows, a frozen weight runs in a kernel that fuses every activation.
-_FEW_ROWS = 32
 # From this many outputs on, saving XLA's pass for GELU outweighs the cost of a custom call.
 _MANY_OUTPUTS = 2**20
 
@@ -153,11 +151,10 @@ class _Chain:
         source, varies = before_broadcasts(addend)
         if varies == [axis for axis in self.columns if shape[axis] != 1]:
             return self._add("bias", source)
-        # Our kernels for frozen weights take no residual, and cuBLASLt's must need no copy.
+        # Of our kernels only that for few rows takes a residual, and cuBLASLt's must need no copy.
         is_in_order = self.site.side == 1 and all(name == "reshape" for name, _ in self.moves)
-        may_fuse = is_in_order and not (
-            self.site.origin.is_frozen or is_misaligned(self.site.product)
-        )
+        suits_cublaslt = not (self.site.origin.is_frozen or is_misaligned(self.site.product))
+        may_fuse = is_in_order and (self.site.is_decoding or suits_cublaslt)
         is_whole = addend.aval.shape == shape and source.aval.size == addend.aval.size
         return may_fuse and is_whole and self._add("c", addend)
 
@@ -173,8 +170,7 @@ class _Chain:
     def _may_fuse(self, activation: Activation, nodes: list[Node]) -> bool:
         """One that the kernel lacks would cost a float32 result. XLA does a gate in one pass."""
         site, (result,) = self.site, nodes[-1].results
-        has_few_rows = isinstance(site.product.m, int) and site.product.m <= _FEW_ROWS
-        in_our_kernel = site.weight_axes.groups or (site.origin.is_frozen and has_few_rows)
+        in_our_kernel = site.weight_axes.groups or site.is_decoding
         factors = (x for node in result.users if node.name == "mul" for x in node.operands)
         is_gate = any(x is not result and _follows_a_product(x) for x in factors)
         return bool(activation.cublaslt_epilogue or in_our_kernel) and not is_gate

@@ -3,7 +3,8 @@
 The two projections may also be the halves of one product, and casts may stand between the steps.
 With no recipe, one kernel makes both and gates them, unless a derivative needs them apart. Under a
 recipe they share the FP8 copies of `x`, the backward pass's quantiser applies the gate's
-derivative, and a following product's quantiser applies the gate.
+derivative, and a following product's quantiser applies the gate. With few rows, `decoding.py` takes
+the site over.
 """
 
 import dataclasses
@@ -17,12 +18,10 @@ import numpy as np
 from jax import lax
 
 from jax_ltgemm._api.run import run
-from jax_ltgemm._convert import reasons
 from jax_ltgemm._convert.graph import Node, Value
-from jax_ltgemm._convert.moves import is_move
 from jax_ltgemm._convert.patterns import match_activation
 from jax_ltgemm._convert.products import Multiply
-from jax_ltgemm._convert.sites import Site, with_changes
+from jax_ltgemm._convert.sites import Site, identity_of, with_changes
 from jax_ltgemm._core.activations import Activation
 from jax_ltgemm._core.axes import Labelled
 from jax_ltgemm._core.dtypes import BF16, F32, SIXTEEN_BIT
@@ -67,7 +66,7 @@ def fuse_gates(sites: list[Site]) -> list[Site]:
 
 
 @dataclasses.dataclass(frozen=True)
-class _Gated:
+class Gated:
     """Gives the gated value and, under a recipe, the projections `up` and `gate`.
 
     Attributes:
@@ -107,8 +106,7 @@ class _Gated:
 
     def apart(self, inputs: Mapping[str, jax.Array]) -> list[jax.Array]:
         """The steps that the program had, so that XLA treats them as it would have."""
-        multiply: Callable[..., jax.Array] = self.multiply
-        multiply = multiply if self.is_replaced else functools.partial(_in_xla, self.multiply)
+        multiply: Callable[..., Any] = self.multiply if self.is_replaced else self.multiply.in_xla
         weights, others = _separate_weights(inputs)
         projections = [multiply(w=w, **others) for w in weights]
         if self.halves:
@@ -118,11 +116,11 @@ class _Gated:
         return [hidden.astype(self.multiply.out_type.dtype)]
 
 
-_fused_forward = jax.custom_jvp(_Gated.fused, nondiff_argnums=(0,))
+_fused_forward = jax.custom_jvp(Gated.fused, nondiff_argnums=(0,))
 
 
 @functools.partial(_fused_forward.defjvp, symbolic_zeros=True)
-def _fused_forward_jvp(call: _Gated, primals: Sequence[Any], tangents: Sequence[Any]) -> Any:
+def _fused_forward_jvp(call: Gated, primals: Sequence[Any], tangents: Sequence[Any]) -> Any:
     """The backward pass needs both projections, so the products run where they would unfused."""
     return jvp_of_nonzero(call.apart, primals, tangents)
 
@@ -132,25 +130,13 @@ def _separate_weights(inputs: Mapping[str, jax.Array]) -> tuple[list[jax.Array],
     return [others.pop(name) for name in ("w", "w_gate") if name in inputs], others
 
 
-def _in_xla(call: Multiply, x: jax.Array, w: jax.Array) -> jax.Array:
-    pairs = (x, call.x_axes), (w, call.w_axes)
-    (lhs, left), (rhs, right) = pairs if call.side else pairs[::-1]
-    with reasons.left_alone(reasons.Reason.AS_FAST, weight_is_lhs=not call.side):
-        return lax.dot_general(
-            lhs,
-            rhs,
-            ((left.summed, right.summed), (left.batch, right.batch)),
-            call.precision,
-            call.out_type.dtype,
-            out_sharding=call.out_sharding,
-        )
-
-
 def _is_bare(site: Site) -> bool:
     """Under a recipe, experts are left out: their quantiser cannot apply a gate."""
     call = site.call
-    if not isinstance(call, Multiply) or len(site.nodes) > 1 or site.origin.is_frozen:
+    if not isinstance(call, Multiply) or len(site.nodes) > 1:
         return False
+    if site.origin.is_frozen:
+        return site.is_decoding
     return not (call.recipe and (call.w_axes.batch or call.w_axes.groups))
 
 
@@ -229,10 +215,10 @@ def _fuse(gate: _Projection, projections: Mapping[Value, _Projection]) -> Site |
     return dataclasses.replace(
         site,
         nodes=nodes,
-        call=_Gated(multiply, activation, halves, dtypes, hidden.aval.shape, site.is_replaced),
+        call=Gated(multiply, activation, halves, dtypes, hidden.aval.shape, site.is_replaced),
         weights=site.weights if halves else {**site.weights, "w_gate": gate.site.weights["w"]},
         is_faster=True,
-        exposed=(up.value, gate.value) if multiply.recipe else (),
+        exposed=(up.value, gate.value) if multiply.recipe and not site.is_decoding else (),
     )
 
 
@@ -248,18 +234,11 @@ def _are_alike(up: _Projection, gate: _Projection) -> bool:
         return up.site is gate.site and is_column and is_whole
     if up.half or gate.half or (call, up.site.reason) != (gate.site.call, gate.site.reason):
         return False
-    return all(_are_equal(x, gate.site.arrays[name]) for name, x in up.site.arrays.items())
-
-
-def _are_equal(a: Value, b: Value) -> bool:
-    """Each layer of a framework casts its input for itself, so equal moves count too."""
-    if a is b or not (a.producer and b.producer):
-        return a is b
-    first, second = a.producer, b.producer
-    is_simple = is_move(first.eqn) and len(first.operands) == len(first.results) == 1
-    if not is_simple or (first.name, first.eqn.params) != (second.name, second.eqn.params):
-        return False
-    return _are_equal(first.operands[0], second.operands[0])
+    first, second = (
+        (site.origin.is_frozen, site.is_decoding, [*map(identity_of, site.arrays.values())])
+        for site in (up.site, gate.site)
+    )
+    return first == second
 
 
 def _types_allow(site: Site, nodes: Sequence[Node]) -> bool:
@@ -278,6 +257,8 @@ def _types_allow(site: Site, nodes: Sequence[Node]) -> bool:
 def _pays(site: Site, is_halved: bool) -> bool:
     """Halves are copied out of their weight, which costs as much as gating `k` rows."""
     assert isinstance(site.call, Multiply)
+    if site.is_decoding and (site.origin.is_frozen or not is_halved):
+        return not is_halved
     if site.call.recipe or (site.is_replaced and not is_halved):
         return True
     m, n, k = site.product.m, site.product.n // (1 + is_halved), site.product.k
@@ -292,8 +273,8 @@ def _pays(site: Site, is_halved: bool) -> bool:
 def _gating_its_input(site: Site, gated: Site) -> Site:
     """The product after the gate. Under a recipe, it quantises the projections in place of `x`."""
     assert isinstance(site.call, Multiply)
-    assert isinstance(gated.call, _Gated)
-    if not site.call.recipe:
+    assert isinstance(gated.call, Gated)
+    if not site.call.recipe or site.origin.is_frozen:
         return site
     call = dataclasses.replace(site.call, gate=gated.call.activation)
     return site.absorbing(call=call, x_up=gated.exposed[0], x_gate=gated.exposed[1])
