@@ -8,12 +8,14 @@ from pathlib import Path
 
 # PyTorch shares the GPU.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.9")
 
 import jax
 
 from benchmarks import (
     calibration,
     conversion,
+    decoding,
     experts,
     longevity,
     losses,
@@ -31,8 +33,8 @@ from jax_ltgemm._backends.devices import current_device
 TABLES = {
     "loss": losses.report,
     "experts": experts.report,
-    "weights": serving.report_products,
-    "decoding": serving.report_steps,
+    "weights": serving.report,
+    "decoding": decoding.report,
     "conversion": conversion.report,
     "calibration": calibration.report,
 }
@@ -96,8 +98,9 @@ def main() -> None:
                 print(line, file=file, flush=True)
 
     print(setting)
-    if chosen_models:  # First, as they need most of the GPU's memory in one piece.
+    if chosen_models or "decoding" in args.only:  # They need most of the memory in one piece.
         whole_steps.reserve_memory()
+    if chosen_models:
         write_table("models", whole_steps.report(chosen_models, args.profile, args.out))
     if "longevity" in args.only:
         print()

@@ -11,7 +11,6 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
 import jax_ltgemm as lt
 from benchmarks import language_models, models
@@ -48,8 +47,7 @@ class Block(NamedTuple):
 LLAMA = Block(models.WIDTH, models.HIDDEN, models.QUERY_HEADS, models.KEY_HEADS, models.HEAD)
 # Each block that is trained, and the least that its speedup should be under each recipe.
 TRAINED = {LLAMA: {"fp8_tensor": 1.42, None: 0.98}, Block(256, 1024, 4, 2, 64): {None: 0.98}}
-FORMATS = {"int4": None, "fp8_row": "fp8_row"}  # What each format is decoded with.
-_DENSE_TARGET, _DECODING_TARGET, _LOWERING_TARGET = 0.97, 0.95, 2
+_DENSE_TARGET, _LOWERING_TARGET = 0.97, 2
 
 
 def report(peers: Collection[str], profile: bool) -> Iterator[str]:
@@ -58,7 +56,6 @@ def report(peers: Collection[str], profile: bool) -> Iterator[str]:
     yield from dense_rows(8192, 3072, 768)
     for block, targets in TRAINED.items():
         yield from training_rows(block, (2, models.SEQUENCE), targets, profile)
-    yield from decoding_rows(LLAMA, 32, 16, profile)
 
 
 def dense_rows(m: int, n: int, k: int) -> Iterator[str]:
@@ -92,7 +89,7 @@ def training_rows(
 ) -> Iterator[str]:
     x, cotangent = (normal(seed, (*tokens, block.width)) for seed in (0, 1))
     arguments = _weights(block), x, cotangent
-    plain = functools.partial(_layer, jnp.einsum, language_models.attend)
+    plain = functools.partial(_layer, language_models.attend)
     layers = {"XLA": plain} | {str(recipe): lt.convert(plain, recipe) for recipe in targets}
     layers |= {f"unfused {x}": lt.convert(plain, x, fuse=False) for x in targets if x}
     steps = {name: jitted(functools.partial(_step, f), *arguments) for name, f in layers.items()}
@@ -110,46 +107,12 @@ def training_rows(
         yield from profile_rows(steps[str(recipe)]) if profile else ()
 
 
-def decoding_rows(block: Block, layers: int, sequences: int, profile: bool) -> Iterator[str]:
-    """The peer calls `linear` in unrolled layers, each with its own weights, so it copies none.
-
-    Neither has a cache of keys and values, which would add the same time to both.
-    """
-
-    def scanned(stacks: Weights, x: jax.Array) -> jax.Array:
-        return lax.scan(lambda x, w: (_layer(jnp.einsum, _mix, w, x), None), x, stacks)[0]
-
-    def unrolled(recipe: str | None, each: list[Weights], x: jax.Array) -> jax.Array:
-        layer = jax.jit(functools.partial(_layer, functools.partial(_linear, block, recipe), _mix))
-        return functools.reduce(lambda x, w: layer(w, x), each, x)
-
-    stacks, x = _weights(block, layers), normal(0, (sequences, 1, block.width))
-    pick = jax.jit(lambda stored, index: {name: w.frozen[index] for name, w in stored.items()})
-    for format, recipe in FORMATS.items():
-        options: dict[str, Any] = {"where": lambda product: True}
-        quantize = functools.partial(lt.quantize_weights, scanned, format=format, **options)
-        stored = jax.jit(quantize)(stacks, x)
-        each = [pick(stored, index) for index in range(layers)]
-        steps = {
-            "ours": _jitted_flat(lt.convert(scanned, recipe, **options), stored, x),
-            "linear": _jitted_flat(functools.partial(unrolled, recipe), each, x),
-        }
-        # Rounding differs with the order of summation, and grows over the layers.
-        (got,), (want,) = map(_results, steps.values())
-        check(f"convert with {format}", got, want, 0.3 if recipe else 0.1)
-        times = medians(steps)
-        speedup = against_target(times["linear"] / times["ours"], _DECODING_TARGET)
-        title = f"Decoding {sequences} sequences, {layers} scanned layers, {format}"
-        yield f"| {title} | {times['ours']:.0f} | `linear` | {speedup} |"
-        yield from profile_rows(steps["ours"]) if profile else ()
-
-
 def lowering_report(layers: int = 48, rounds: int = 3) -> str:
     """Times the tracing and lowering of unrolled layers. It needs no GPU."""
     weights = {name: jax.ShapeDtypeStruct(shape, BF16) for name, shape in LLAMA.shapes().items()}
     x = jax.ShapeDtypeStruct((2, models.SEQUENCE, LLAMA.width), BF16)
     attend = functools.partial(jax.nn.dot_product_attention, is_causal=True)
-    plain = functools.partial(_layer, jnp.einsum, attend)
+    plain = functools.partial(_layer, attend)
 
     def seconds(function: Callable[..., Any], count: int) -> float:
         jax.clear_caches()
@@ -182,24 +145,14 @@ def lowering_report(layers: int = 48, rounds: int = 3) -> str:
     return "\n".join(lines)
 
 
-def _layer(product: Callable[..., jax.Array], attend: Any, w: Weights, x: jax.Array) -> jax.Array:
+def _layer(attend: Any, w: Weights, x: jax.Array) -> jax.Array:
     """Llama 3's, without RoPE or the norms' gains."""
     normed = models.rms_norm(x)
-    mixed = attend(*(product("btd,dnh->btnh", normed, w[name]) for name in "qkv"))
-    x += product("btnh,nhd->btd", mixed, w["out"])
+    mixed = attend(*(jnp.einsum("btd,dnh->btnh", normed, w[name]) for name in "qkv"))
+    x += jnp.einsum("btnh,nhd->btd", mixed, w["out"])
     normed = models.rms_norm(x)
-    gate, up = (product("btd,df->btf", normed, w[name]) for name in ("gate", "up"))
-    return x + product("btf,fd->btd", jax.nn.silu(gate) * up, w["down"])
-
-
-def _linear(block: Block, recipe: str | None, subscripts: str, x: jax.Array, w: Any) -> jax.Array:
-    y = lt.linear(lax.collapse(x, 2), w, recipe=recipe)
-    return y.reshape(*y.shape[:2], -1, block.head) if subscripts.endswith("nh") else y
-
-
-def _mix(q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
-    """Stands in for attention, and uses all three projections."""
-    return jax.nn.sigmoid(q) * jnp.repeat(k + v, q.shape[2] // k.shape[2], 2)
+    gate, up = (jnp.einsum("btd,df->btf", normed, w[name]) for name in ("gate", "up"))
+    return x + jnp.einsum("btf,fd->btd", jax.nn.silu(gate) * up, w["down"])
 
 
 def _step(layer: Callable[..., Any], weights: Weights, x: jax.Array, cotangent: jax.Array) -> Any:
@@ -207,19 +160,11 @@ def _step(layer: Callable[..., Any], weights: Weights, x: jax.Array, cotangent: 
     return out, backward(cotangent)
 
 
-def _weights(block: Block, *stack: int) -> Weights:
+def _weights(block: Block) -> Weights:
     return {
-        name: normal(
-            seed, (*stack, *shape), (block.hidden if name == "down" else block.width) ** -0.5
-        )
+        name: normal(seed, shape, (block.hidden if name == "down" else block.width) ** -0.5)
         for seed, (name, shape) in enumerate(block.shapes().items(), start=2)
     }
-
-
-def _jitted_flat(function: Callable[..., Any], *arguments: Any) -> Contestant:
-    """Its arguments are flat, so that the timing does not include walking a pytree."""
-    leaves, tree = jax.tree.flatten(arguments)
-    return jitted(lambda *leaves: function(*tree.unflatten(leaves)), *leaves)
 
 
 def _results(contestant: Contestant) -> list[np.ndarray]:

@@ -39,7 +39,7 @@ class Llama:
     is_scanned: bool = True
     policy: Policy | None = None
 
-    def init(self, key: jax.Array, tokens: jax.Array) -> Any:
+    def init(self, key: jax.Array, tokens: jax.Array, dtype: Any = F32) -> Any:
         queries, keys = self.query_heads * self.head, self.key_heads * self.head
         matrices = {
             "q": (self.width, queries),
@@ -54,20 +54,23 @@ class Llama:
         gains |= dict.fromkeys(("q_norm", "k_norm") if self.norms_heads else (), self.head)
 
         def draw(index: int, *shape: int) -> jax.Array:
-            return 0.02 * jax.random.normal(jax.random.fold_in(key, index), shape)
+            return 0.02 * jax.random.normal(jax.random.fold_in(key, index), shape, dtype)
 
-        stacks = {name: jnp.ones((self.layers, length)) for name, length in gains.items()}
+        stacks = {name: jnp.ones((self.layers, length), dtype) for name, length in gains.items()}
         for index, (name, shape) in enumerate(matrices.items(), start=1):
             stacks[name] = draw(index, self.layers, *shape)
         apart = [{name: x[index] for name, x in stacks.items()} for index in range(self.layers)]
         return {
             "embedding": draw(0, self.vocabulary, self.width),
             "layers": stacks if self.is_scanned else apart,
-            "norm": jnp.ones(self.width),
+            "norm": jnp.ones(self.width, dtype),
         }
 
     def loss(self, params: Any, tokens: jax.Array) -> jax.Array:
-        layer: Callable[..., jax.Array] = self._layer
+        def layer(x: jax.Array, w: dict[str, jax.Array]) -> jax.Array:
+            q, k, v = self.project(x, w, jnp.arange(x.shape[1]))
+            return self.finish(x, attend(q, k, v), w)
+
         if self.policy:
             layer = jax.checkpoint(layer, policy=self.policy, prevent_cse=not self.is_scanned)
         x = params["embedding"][tokens[:, :-1]].astype(BF16)
@@ -75,20 +78,23 @@ class Llama:
             x, _ = lax.scan(lambda x, w: (layer(x, w), None), x, params["layers"])
         else:
             x = functools.reduce(layer, params["layers"], x)
-        logits = _rms_norm(x, params["norm"]) @ params["embedding"].astype(BF16).T
+        logits = rms_norm(x, params["norm"]) @ params["embedding"].astype(BF16).T
         return _mean_loss(logits, tokens)
 
-    def _layer(self, x: jax.Array, w: dict[str, jax.Array]) -> jax.Array:
-        def dense(x: jax.Array, name: str) -> jax.Array:
-            return x @ w[name].astype(BF16)
-
-        normed = _rms_norm(x, w["attention_norm"])
-        q, k, v = (dense(normed, name).reshape(*x.shape[:2], -1, self.head) for name in "qkv")
+    def project(self, x: jax.Array, w: Any, positions: jax.Array) -> tuple[jax.Array, ...]:
+        """A layer up to its attention: the queries, keys and values."""
+        normed = rms_norm(x, w["attention_norm"])
+        q, k, v = (_dense(normed, w[name]).reshape(*x.shape[:2], -1, self.head) for name in "qkv")
         if self.norms_heads:
-            q, k = _rms_norm(q, w["q_norm"]), _rms_norm(k, w["k_norm"])
-        x += dense(lax.collapse(attend(_rotate(q), _rotate(k), v), 2), "out")
-        normed = _rms_norm(x, w["mlp_norm"])
-        return x + dense(jax.nn.silu(dense(normed, "gate")) * dense(normed, "up"), "down")
+            q, k = rms_norm(q, w["q_norm"]), rms_norm(k, w["k_norm"])
+        return _rotate(q, positions), _rotate(k, positions), v
+
+    def finish(self, x: jax.Array, attended: jax.Array, w: Any) -> jax.Array:
+        """A layer after its attention."""
+        x += _dense(lax.collapse(attended, 2), w["out"])
+        normed = rms_norm(x, w["mlp_norm"])
+        hidden = jax.nn.silu(_dense(normed, w["gate"])) * _dense(normed, w["up"])
+        return x + _dense(hidden, w["down"])
 
 
 class _Gpt2Layer(nn.Module):
@@ -135,22 +141,34 @@ class Gpt2(nn.Module):
         return self.apply(params, tokens)
 
 
-def attend(q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
+def attend(q: jax.Array, k: jax.Array, v: jax.Array, lengths: jax.Array | None = None) -> jax.Array:
+    """It is causal, or looks at the first `lengths` keys of a cache."""
     implementation: Any = "cudnn" if jax.default_backend() == "gpu" else "xla"
-    return jax.nn.dot_product_attention(q, k, v, is_causal=True, implementation=implementation)
+    return jax.nn.dot_product_attention(
+        q,
+        k,
+        v,
+        is_causal=lengths is None,
+        key_value_seq_lengths=lengths,
+        implementation=implementation,
+    )
 
 
-def _rms_norm(x: jax.Array, gain: jax.Array) -> jax.Array:
+def _dense(x: jax.Array, w: jax.Array) -> jax.Array:
+    return x @ w.astype(BF16)
+
+
+def rms_norm(x: jax.Array, gain: jax.Array) -> jax.Array:
     wide = x.astype(F32)
     wide *= lax.rsqrt(jnp.mean(jnp.square(wide), -1, keepdims=True) + 1e-6)
     return (wide * lax.broadcast_to_rank(gain, x.ndim)).astype(x.dtype)
 
 
-def _rotate(x: jax.Array) -> jax.Array:
+def _rotate(x: jax.Array, positions: jax.Array) -> jax.Array:
     """The rotary embedding of `x[batch, position, head, :]`."""
     first, second = jnp.split(x, 2, axis=-1)
     frequencies = 10_000.0 ** -jnp.linspace(0, 1, first.shape[-1], endpoint=False)
-    angles = jnp.outer(jnp.arange(x.shape[1]), frequencies)[None, :, None]
+    angles = jnp.outer(positions, frequencies)[None, :, None]
     cos, sin = jnp.cos(angles).astype(x.dtype), jnp.sin(angles).astype(x.dtype)
     return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], -1)
 

@@ -1,7 +1,7 @@
-"""Weights in 4 and 8 bits against bfloat16 in XLA: single products, and a whole decoding step."""
+"""Weights in 4 and 8 bits against bfloat16 in XLA, in single products."""
 
 import functools
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -10,10 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 
 import jax_ltgemm as lt
-from benchmarks import experts, models
+from benchmarks import experts
 from benchmarks.common import check, jitted, medians, normal, profile_rows
 from benchmarks.contestants import Contestant
-from benchmarks.models import HEAD, HIDDEN, KEY_HEADS, WIDTH
+from benchmarks.models import HIDDEN, WIDTH
 from benchmarks.races import BF16, F32
 from benchmarks.report import against_target
 from benchmarks.timing import warm_up
@@ -43,28 +43,14 @@ _TARGETS = dict.fromkeys(FORMATS, (1.7, 1.65, 1.4, 0.9, 0.9)) | {
 # Even in 4 bits, this many weights are several times the size of L2.
 _COPIES = 8
 
-# For each decoding step: its format, its recipe and its target.
-STEPS: dict[str, tuple[str | None, str | None, float]] = {
-    "bfloat16": (None, None, 0.97),
-    "uint4": ("uint4", None, 1.9),
-    "FP8 rows": ("FP8 rows", None, 1.4),
-    "FP8 rows, fp8_row": ("FP8 rows", "fp8_row", 1.4),
-    "FP8 blocks": ("FP8 blocks", None, 1.4),
-    "FP8 blocks, fp8_block": ("FP8 blocks", "fp8_block", 1.4),
-}
-_LAYERS, _KEYS = 32, KEY_HEADS * HEAD
-_LAYER_SHAPES = [
-    (WIDTH, WIDTH),
-    (WIDTH, _KEYS),
-    (WIDTH, _KEYS),
-    (WIDTH, WIDTH),
-    *models.SWIGLU_SHAPES,
-]
+# The width and the hidden width of some models' MLPs. Not all spread evenly over the GPU.
+MLPS = {"Llama 2 13B": (5120, 13824), "Qwen2.5 7B": (3584, 18944), "Gemma 2 9B": (3584, 14336)}
+_FEW_ROWS, _WIDTHS_TARGET = (1, 4, 12, 16), 2.3
 
 _dequantize = jax.jit(lambda w: w.dequantize(BF16))
 
 
-def report_products(peers: Collection[str], profile: bool) -> Iterator[str]:
+def report(peers: Collection[str], profile: bool) -> Iterator[str]:
     """Each figure is the time of XLA's bfloat16 product over that of the row, with its target."""
     for n, k in ((HIDDEN, WIDTH), (WIDTH, HIDDEN)):
         yield f"| {n} x {k} | {' | '.join(f'{rows} rows' for rows in ROWS)} |"
@@ -81,8 +67,21 @@ def report_products(peers: Collection[str], profile: bool) -> Iterator[str]:
             ]
             yield f"| {name} | {' | '.join(cells)} |"
         yield ""
-    yield "| moe, 32 tokens of Qwen3 | Ours (us) | Over our bfloat16 | |\n|---|--:|---|--:|"
+    yield from width_rows()
+    yield "\n| moe, 32 tokens of Qwen3 | Ours (us) | Over our bfloat16 | |\n|---|--:|---|--:|"
     yield from _moe_rows(profile)
+
+
+def width_rows() -> Iterator[str]:
+    yield f"| uint4 | N x K | {' | '.join(f'{rows} rows' for rows in _FEW_ROWS)} |"
+    yield "|---" * (len(_FEW_ROWS) + 2) + "|"
+    for name, widths in MLPS.items():
+        for k, n in (widths, widths[::-1]):
+            wide = [normal(seed, (k, n), k**-0.5) for seed in range(_COPIES)]
+            stored = {"uint4": list(map(FORMATS["uint4"], wide))}
+            times = (_time_products(normal(0, (rows, k)), wide, stored, ()) for rows in _FEW_ROWS)
+            cells = (against_target(x["bfloat16"] / x["uint4"], _WIDTHS_TARGET) for x in times)
+            yield f"| {name} | {n} x {k} | {' | '.join(cells)} |"
 
 
 def _time_products(
@@ -166,57 +165,6 @@ def _moe_rows(profile: bool) -> Iterator[str]:
         yield from profile_rows(contestants["uint4"])
 
 
-def report_steps(peers: Collection[str], profile: bool) -> Iterator[str]:
-    """Llama 3 8B's 32 unrolled layers without attention, over plain `jnp` in bfloat16."""
-    yield "| Decoding step | Ours (us) | Speedup | Share of the memory |\n|---|--:|---|--:|"
-    shapes = _LAYER_SHAPES * _LAYERS
-    wide = [normal(seed, shape, shape[0] ** -0.5) for seed, shape in enumerate(shapes)]
-    stored: dict[str | None, list[Any]] = {None: wide}
-    stored |= {
-        name: [FORMATS[name](w) for w in wide] for name in {x for x, _, _ in STEPS.values()} if name
-    }
-    inputs = {tokens: normal(0, (tokens, WIDTH)) for tokens in (1, 16)}
-    for tokens, x in inputs.items():
-        programs = {"XLA": (functools.partial(_decode, jnp.dot), x, wide)}
-        for name, (format, recipe, _) in STEPS.items():
-            dense = functools.partial(lt.linear, recipe=recipe)
-            programs[name] = functools.partial(_decode, dense), x, stored[format]
-        contestants = _compile_all(programs)
-        for name, (format, recipe, _) in STEPS.items():
-            # Rounding errors grow from layer to layer, so the last is checked on its own input.
-            before, after = warm_up(contestants[name])
-            last = stored[format][-len(_LAYER_SHAPES) :]
-            want = _layer(jnp.dot, before, *(map(_dequantize, last) if format else last))
-            change = np.asarray(want, F32) - np.asarray(before, F32)
-            check(name, after.astype(F32) - before, change, 0.1 if recipe else 0.05)
-
-        times = medians(contestants)
-        yield f"| {tokens} tokens, XLA | {times['XLA']:.0f} | | |"
-        for name, (format, _, target) in STEPS.items():
-            speedup = against_target(times["XLA"] / times[name], target)
-            share = _bytes(stored[format]) / _bytes(wide)
-            yield f"| {tokens} tokens, {name} | {times[name]:.0f} | {speedup} | {share:.0%} |"
-            if profile:
-                yield from profile_rows(contestants[name])
-
-
-def _decode(dense: models.Dense, x: jax.Array, weights: Sequence[Any]) -> list[jax.Array]:
-    """The last layer's input and result."""
-    states = [x]
-    for first in range(0, len(weights), len(_LAYER_SHAPES)):
-        states.append(_layer(dense, states[-1], *weights[first : first + len(_LAYER_SHAPES)]))
-    return states[-2:]
-
-
-@functools.partial(jax.jit, static_argnums=0)  # It is traced once, and XLA inlines it.
-def _layer(dense: models.Dense, x: jax.Array, *weights: Any) -> jax.Array:
-    w_q, w_k, w_v, w_out, *mlp = weights
-    q, k, v = (dense(models.rms_norm(x), w) for w in (w_q, w_k, w_v))
-    # This stands for attention, so that all three projections are needed.
-    x += dense(q + jnp.tile(k + v, (1, WIDTH // _KEYS)), w_out)
-    return x + models.swiglu(dense, models.rms_norm(x), *mlp)
-
-
 def _compile_all(programs: dict[str, tuple[Any, ...]]) -> dict[str, Contestant]:
     """Each program is a function and its arguments. They are compiled side by side."""
     lowered = [jax.jit(function).lower(*arguments) for function, *arguments in programs.values()]
@@ -226,7 +174,3 @@ def _compile_all(programs: dict[str, tuple[Any, ...]]) -> dict[str, Contestant]:
         name: Contestant(functools.partial(function, *programs[name][1:]), jax.block_until_ready)
         for name, function in zip(programs, compiled, strict=True)
     }
-
-
-def _bytes(tree: Any) -> int:
-    return sum(leaf.nbytes for leaf in jax.tree.leaves(tree))

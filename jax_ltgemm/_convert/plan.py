@@ -122,19 +122,17 @@ def make_plan(analysis: Analysis, policy: Policy) -> tuple[Plan, bool]:
         if reason := policy.why_left_to_xla(site):
             steps[site.nodes[0]] = Leave(reason, site.side == 0, site.note)
         else:
-            steps |= dict.fromkeys(site.nodes, Skip()) | {
-                site.nodes[-1]: _replace(site, analysis.origins)
-            }
+            steps |= dict.fromkeys(site.nodes, Skip()) | {site.nodes[-1]: _replace(site)}
     return _Writer(analysis, policy, steps, scans).plan_of(analysis.graph), is_any_picked
 
 
-def _replace(site: Site, origins: Origins) -> Replace:
+def _replace(site: Site) -> Replace:
     arrays, weights = ({name: x.var for name, x in y.items()} for y in (site.arrays, site.weights))
     products = tuple(sorted(node.index for node in site.nodes if node.name in PRODUCTS))
     exposed = [x.var for x in site.exposed]
     identity = tuple(map(id, (*arrays.values(), *weights.values(), *exposed)))
     early, notes = tuple(sorted(node.index for node in site.early)), (site.reason, site.note)
-    found = map(origins.get, site.weights.values() if isinstance(site.call, Joined) else ())
+    found = map(site.origins.get, site.weights.values() if isinstance(site.call, Joined) else ())
     in_place = frozenset(origin.name for origin in found if origin and not origin.is_frozen)
     return Replace(site.call, products, early, in_place, notes, arrays, weights, exposed, identity)
 

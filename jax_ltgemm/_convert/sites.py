@@ -52,6 +52,7 @@ class Site:
         call: Takes `arrays` and `weights` by name, and gives that result. Equal calls share a
             trace, so it must be hashable and hold no `Value` or `Node`.
         weights: The inputs that `call` gets as a `View` if they are frozen.
+        origins: That of each value of the whole program that is a weight or a bias.
         role: What its neighbours show it to be, such as an output head.
         is_picked: `where` picked it.
         note: Why a pass did not fuse it, for `explain`.
@@ -70,6 +71,7 @@ class Site:
     call: Callable[..., Any]
     arrays: Mapping[str, Value]
     weights: Mapping[str, Value]
+    origins: Origins = dataclasses.field(repr=False)
     role: Reason | None = None
     is_picked: bool = False
     note: Reason | None = None
@@ -151,4 +153,4 @@ def _site(node: Node, origins: Origins) -> Site | Reason:
     sizes = (size_of(w.aval.shape, y) for y in (axes.free, axes.summed, axes.batch + axes.groups))
     product = Product(origin.name, node.scope, m, *sizes, call.out_type.dtype)  # type: ignore[call-arg]
     arrays = {"x": x, "sizes": node.operands[2]} if axes.groups else {"x": x}
-    return Site(product, origin, (node,), call, arrays, {"w": w})
+    return Site(product, origin, (node,), call, arrays, {"w": w}, origins)

@@ -149,7 +149,11 @@ class _Chain:
         if axes.batch or axes.groups:
             return False
         source, varies = before_broadcasts(addend)
-        if varies == [axis for axis in self.columns if shape[axis] != 1]:
+        # In a single row, only its origin tells a residual from a bias.
+        is_computed = (
+            self.site.is_decoding and source.aval.shape == shape and source not in self.site.origins
+        )
+        if varies == [axis for axis in self.columns if shape[axis] != 1] and not is_computed:
             return self._add("bias", source)
         # Of our kernels only that for few rows takes a residual, and cuBLASLt's must need no copy.
         is_in_order = self.site.side == 1 and all(name == "reshape" for name, _ in self.moves)
