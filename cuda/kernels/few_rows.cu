@@ -187,7 +187,8 @@ __device__ void ComputeTile(const Arguments& arguments, Tile tile, Place place) 
   const int column = place.column + Lane();
   const Matrix matrix(arguments, place.which, tile.group);
   const Epilogue epilogue(matrix, tile.group, column);
-  const Epilogue of_gate = GATED ? Epilogue({arguments, 1, tile.group}, tile.group, column) : epilogue;
+  const Epilogue of_gate =
+      GATED ? Epilogue({arguments, 1, tile.group}, tile.group, column) : epilogue;
 
   Sums sums = {};
   Squares squares;
@@ -199,7 +200,8 @@ __device__ void ComputeTile(const Arguments& arguments, Tile tile, Place place) 
   const int first_row = Warp() * BLOCKS + BlockOfTile();
   for (int row = first_row; row < tile.rows && column < matrix.n; row += WARPS * BLOCKS) {
     const long long index = (long long)(tile.row + row) * matrix.n + column;
-    const float residual = ToFloat<RESIDUAL_TYPE>(LoadElement<RESIDUAL_TYPE>(arguments.residual, index));
+    const float residual =
+        ToFloat<RESIDUAL_TYPE>(LoadElement<RESIDUAL_TYPE>(arguments.residual, index));
     const float of_norm = NORM ? rsqrtf(Total(0, row, kSquares) / kK + arguments.epsilon) : 1;
     float value = epilogue(Total(0, row, Lane()) * of_norm);
     if constexpr (GATED) {
@@ -220,9 +222,12 @@ __device__ void ComputeTile(const Arguments& arguments, Tile tile, Place place) 
 #define CLUSTER
 #endif
 
-extern "C" __global__ CLUSTER __launch_bounds__(32 * WARPS, kWarpsPerMultiprocessor / WARPS) void ltgemm_few_rows(const __grid_constant__ Arguments arguments) {
+extern "C" __global__ CLUSTER __launch_bounds__(
+    32 * WARPS, kWarpsPerMultiprocessor /
+                    WARPS) void ltgemm_few_rows(const __grid_constant__ Arguments arguments) {
   const int of_columns = blockIdx.x / BLOCKS;
-  Place place = GATED ? Place{0, of_columns * kNarrowColumns} : ColumnTiles<kNarrowColumns>::Find(of_columns);
+  Place place =
+      GATED ? Place{0, of_columns * kNarrowColumns} : ColumnTiles<kNarrowColumns>::Find(of_columns);
   if constexpr (!GROUPED) return ComputeTile(arguments, DenseTile(arguments, blockIdx.y), place);
   Tile tile;
   for (int index = blockIdx.y; FindTile(arguments, index, tile); index += gridDim.y) {

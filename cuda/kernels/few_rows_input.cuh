@@ -33,7 +33,9 @@ struct Squares {
 
   // Whether this thread has the sum of row Lane() / 4 of each set.
   __device__ static bool IsOnDiagonal() { return Lane() / 8 == Lane() % 4; }
-  __device__ float Of(int set) const { return Lane() / 4 % 2 ? products[set][1] : products[set][0]; }
+  __device__ float Of(int set) const {
+    return Lane() / 4 % 2 ? products[set][1] : products[set][0];
+  }
 };
 
 class Input {
@@ -73,7 +75,8 @@ class Input {
 #pragma unroll
     for (int i = 0; i < 4; ++i) values[i] = ToFloat<GAIN_TYPE>(bits.word[i]) + offset;
     if constexpr (kRescalesX) Rescale(values);
-    const unsigned pairs[] = {Pack<X_TYPE>(values[0], values[1]), Pack<X_TYPE>(values[2], values[3])};
+    const unsigned pairs[] = {Pack<X_TYPE>(values[0], values[1]),
+                              Pack<X_TYPE>(values[2], values[3])};
 #pragma unroll
     for (int i = 0; i < kSteps * 4; ++i) {
       const int holder = (KOfLane() + KOfStep(i / 4)) / 4 + i % 4 / 2;

@@ -119,7 +119,8 @@ class Codes {
         for (int j = 0; j < kRows; ++j) {
           const auto row = stored.At<kWords>(first + offset + i * kRows % 8 + j, column);
 #pragma unroll
-          for (int word = 0; word < kWords; ++word) loads_[i].word[j * kWords + word] = row.word[word];
+          for (int word = 0; word < kWords; ++word)
+            loads_[i].word[j * kWords + word] = row.word[word];
         }
       }
     }

@@ -159,7 +159,8 @@ class Scales {
     const long long stride = LAYOUT == k_last ? 1 : matrix.ScalesAlongN();
     const auto index = [&](int i, int which) {
       // TMA needs an even N where two columns may share a word, so such a word stays aligned.
-      const int column = min(work.column + OwnColumn(which), matrix.n - 1 - (LAYOUT != k_last && !which));
+      const int column =
+          min(work.column + OwnColumn(which), matrix.n - 1 - (LAYOUT != k_last && !which));
       const int k = work.first_k + offset;
       if (kK % kChunk != 0) return matrix.ScaleIndex(k + i * kScaleLength, column);
       return matrix.ScaleIndex(k, column) + i * stride;
@@ -216,8 +217,7 @@ __device__ void StoreSums(const Arguments& arguments, const Work& work, const Su
   if (column >= n) return;
   const Epilogue left(matrix, work.group, column), right(matrix, work.group, column + 1);
   const int first_row = Lane() % 4 * 2;
-  const long long first =
-      ((long long)blockIdx.y * arguments.m + work.row + first_row) * n + column;
+  const long long first = ((long long)blockIdx.y * arguments.m + work.row + first_row) * n + column;
   char* const out = matrix.weight.out + first * (Bits(OUT_TYPE) / 8);
 #pragma unroll
   for (int i = 0; i < ROWS / 4; ++i) {
@@ -250,7 +250,8 @@ extern "C" __global__ __launch_bounds__(kWideThreads, 1) void ltgemm_many_rows(
   if (tile.IsZero(arguments)) return StoreZeros(arguments, tile, place.column, kWideColumns);
   const int first_chunk = kChunks * blockIdx.y / gridDim.y;
   const int chunks = kChunks * (blockIdx.y + 1) / gridDim.y - first_chunk;
-  const Work work{tile, {arguments, place.which, tile.group}, place.column, first_chunk * kChunk, chunks};
+  const Work work{
+      tile, {arguments, place.which, tile.group}, place.column, first_chunk * kChunk, chunks};
   const TensorMap &x = maps.x, &codes = maps.codes[place.which];
 
   extern __shared__ __align__(1024) char shared[];

@@ -190,9 +190,7 @@ struct Matrix {
                                    : N_LENGTH),
         index(IndexOr(weight.index, group)) {}
 
-  __device__ int ScalesAlongN() const {
-    return SCALE_N ? unsigned(n - 1) / kScaleN + 1 : 1;
-  }
+  __device__ int ScalesAlongN() const { return SCALE_N ? unsigned(n - 1) / kScaleN + 1 : 1; }
 
   // Where the scale and the zero point of a code are. The kernels' last chunk and tile may run past
   // an edge, and take the last scale there.

@@ -87,7 +87,8 @@ Team ChooseTeam(const Call& call, int64_t tiles, int64_t multiprocessors) {
 
 void LaunchFewRows(const Call& call, Arguments arguments, CUstream stream) {
   const int64_t multiprocessors = DeviceAttribute(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT);
-  const int64_t width = ColumnTiles(call, kNarrowColumns), fewest = CeilDiv(call.m(), call.tile_rows);
+  const int64_t width = ColumnTiles(call, kNarrowColumns),
+                fewest = CeilDiv(call.m(), call.tile_rows);
   Require(call.bounds || fewest <= 65535, "rows are too many");
   const Team team = ChooseTeam(call, width * fewest, multiprocessors);
   // Only the device knows how many tiles the groups make. A block that finds none still takes time,

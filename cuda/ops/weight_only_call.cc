@@ -65,9 +65,9 @@ Weight CheckedWeight(const Call& call, size_t which) {
               (!own.zero || own.zero.HasShapeOf(own.scale)) &&
               (!own.factor || own.factor.Has("float32", {count})),
           "scales do not fit");
-  Require(!own.bias ||
-              (CanPick(own.bias, 2, own.bias_index, call.groups()) && own.bias.columns() == n),
-          "bias does not fit");
+  Require(
+      !own.bias || (CanPick(own.bias, 2, own.bias_index, call.groups()) && own.bias.columns() == n),
+      "bias does not fit");
   Require(own.scale.type == first.scale.type && own.zero.type == first.zero.type &&
               (!has_result || own.out.type == first.out.type) &&
               (!own.bias || own.bias.type == call.AnyBias().type),
@@ -84,12 +84,12 @@ void CheckFusions(const Call& call) {
   Require(!call.gain || (call.has_norm && CanPick(call.gain, 2, call.gain_index, 1) &&
                          call.gain.columns() == call.k()),
           "gain does not fit");
-  Require(!call.residual || (!call.is_gated && call.residual.HasShape({call.m(), call.n(0)})), "residual does not fit");
+  Require(!call.residual || (!call.is_gated && call.residual.HasShape({call.m(), call.n(0)})),
+          "residual does not fit");
   Require(!call.row_factor || (call.is_gated && call.row_factor.Has("float32", {call.m()})),
           "factors of the rows do not fit");
-  Require(call.has_few_rows() ||
-              !(call.has_norm || call.is_gated || call.residual || call.scale_k == 1 ||
-                call.CodeBits() == 16),
+  Require(call.has_few_rows() || !(call.has_norm || call.is_gated || call.residual ||
+                                   call.scale_k == 1 || call.CodeBits() == 16),
           "fusions or weights need tiles of few rows");
 }
 

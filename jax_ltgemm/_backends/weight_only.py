@@ -89,7 +89,7 @@ def _why_apart(joint: Joint, device: Device) -> str | None:
     if not (stays_in_16_bits if joint.has_recipe else has_few_rows)(rows, groups):
         return "there are too many rows"
     # XLA would copy a matrix out of its stack. Without that, we win only where it was measured.
-    is_close_race = first.weight.scale is None and first.index is None
+    is_close_race = first.weight.scale is None and first.place is None
     if is_close_race and not (device.is_hopper and rows <= TALLEST_FEW_ROWS):
         return "XLA is as fast"
     return None

@@ -189,8 +189,8 @@ def _of_weight(joint: Joint, member: Member, tile_rows: int) -> tuple[_Buffers, 
     if weight.factor:
         factor = weight.factor.arrange("e", sizes).astype(F32)
         buffers["factor"] = jnp.broadcast_to(factor, codes.shape[:1])
-    if member.index is not None:
-        buffers["index"] = member.index.astype(I32)
+    if member.place is not None:
+        buffers["index"] = member.place.astype(I32)
     return buffers, {
         "code_type": codes.dtype.name,
         "layout": "words" if codes.packing else "k_last" if codes.axes[-1] == k else "n_last",
@@ -202,7 +202,7 @@ def _of_weight(joint: Joint, member: Member, tile_rows: int) -> tuple[_Buffers, 
 def _of_vector(name: str, vector: Vector | None, types: Sequence[np.dtype]) -> _Buffers:
     if vector is None:
         return {}
-    index = {} if vector.index is None else {f"{name}_index": vector.index.astype(I32)}
+    index = {} if vector.place is None else {f"{name}_index": vector.place.astype(I32)}
     return {name: _as_one_of(types, vector.stack), **index}
 
 

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import itertools
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -199,7 +199,7 @@ class Emitter:
                     inputs[index] = as_array(x, var.aval, "shards that cut its groups")
 
         def body(*shards: Any) -> tuple[jax.Array, ...]:
-            own = (
+            own: Iterable[Value] = (
                 Located.whole(x) if isinstance(y, Located) else x
                 for x, y in zip(shards, operands, strict=True)
             )

@@ -36,7 +36,7 @@ class Part(NamedTuple):
     dtype: Any
     is_replaced: bool
 
-    def apart(self, x: jax.Array, w: jax.Array | View, **addends: jax.Array) -> jax.Array:
+    def apart(self, x: jax.Array, w: Any, **addends: jax.Array) -> jax.Array:
         """Its result before any moves, as a matrix."""
         call = dataclasses.replace(self.multiply, moves=())
         if self.is_replaced and not (isinstance(w, View) and "c" in addends):
@@ -109,7 +109,7 @@ class Joined:
         x = as_rows(arrays["x"])
         joint = make_joint(x, [each[:2] for each in found], options, is_gated=bool(self.gate))
         members = (
-            member._replace(index=found[i][2], bias=vector(f"bias{i}"))
+            member._replace(place=found[i][2], bias=vector(f"bias{i}"))
             for i, member in enumerate(joint.members)
         )
         return dataclasses.replace(

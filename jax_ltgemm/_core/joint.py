@@ -42,22 +42,22 @@ class Vector(NamedTuple):
     """A bias or a gain, as a row of the stack that it lies in.
 
     Attributes:
-        index: A scalar. Without one, the stack has a row for each group.
+        place: Its index, a scalar. Without one, the stack has a row for each group.
     """
 
     stack: jax.Array
-    index: jax.Array | None = None
+    place: jax.Array | None = None
 
     def row(self) -> jax.Array:
-        index = 0 if self.index is None else self.index
+        index = 0 if self.place is None else self.place
         return lax.dynamic_index_in_dim(self.stack, index, keepdims=False)
 
 
 class Member(NamedTuple):
-    """One of the products. Its weight is a stack `ekn` or `enk`, and `index` is as for `Vector`."""
+    """One of the products. Its weight is a stack `ekn` or `enk`, and `place` is as for `Vector`."""
 
     weight: CodedWeight
-    index: jax.Array | None = None
+    place: jax.Array | None = None
     bias: Vector | None = None
 
 

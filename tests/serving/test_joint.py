@@ -90,7 +90,7 @@ class Case:
             bias, addend = self.vector(n, self.biases[i], i + 5) if self.has_bias(i) else (None, 0)
             index = (i + 1) % self.layers
             stacks.append(stack)
-            members.append({"index": np.int32(index) if self.layers > 1 else None, "bias": bias})
+            members.append({"place": np.int32(index) if self.layers > 1 else None, "bias": bias})
             sums.append(normed @ values[index] + addend)
             sizes.append(abs(sums[-1] - addend) + 6)
         residual = small_integers(sums[0].shape, self.dtype, 9) if self.residual else None
