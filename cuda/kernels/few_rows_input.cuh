@@ -31,23 +31,27 @@ __device__ inline float PowerOfTwo(int exponent) { return __int_as_float((127 + 
 struct Squares {
   float products[kRowSets][2] = {}, unused[2] = {};
 
-  // Whether this thread has the sum of row Lane() / 4 of each set.
-  __device__ static bool IsOnDiagonal() { return Lane() / 8 == Lane() % 4; }
   __device__ float Of(int set) const {
     return Lane() / 4 % 2 ? products[set][1] : products[set][0];
   }
+
+  // Whether this thread has the sum of row Lane() / 4 of each set.
+  __device__ static bool IsOnDiagonal() { return Lane() / 8 == Lane() % 4; }
 };
 
 class Input {
  public:
   __device__ Input(const Arguments& arguments, Tile tile, int k) {
 #pragma unroll
-    for (int i = 0; i < kRowSets * kSteps; ++i) {
+    for (int set = 0; set < kRowSets; ++set) {
       // The last row stands in for those that the tile lacks.
-      const long long row = tile.row + min(i / kSteps * 8 + Lane() / 4, tile.rows - 1);
-      const int first = k + KOfLane() + KOfStep(i % kSteps);
-      steps_[i / kSteps][i % kSteps] =
-          Load<4, X_TYPE, kK>(arguments.x, row * kK + first, kWholeChunks ? 8 : kK - first);
+      const unsigned row = tile.row + min(set * 8 + Lane() / 4, tile.rows - 1), own = k + KOfLane();
+      const char* const first = arguments.x + (1ull * row * kK + own) * 2;
+#pragma unroll
+      for (int step = 0; step < kSteps; ++step) {
+        const int valid = kWholeChunks ? 8 : kK - own - KOfStep(step);
+        steps_[set][step] = Load<4, X_TYPE, kK>(first, KOfStep(step), valid);
+      }
     }
   }
 

@@ -18,8 +18,11 @@ __device__ inline int KOfStep(int step) {
   return kStepsShareLoads ? step / 2 * 64 + step % 2 * 8 : step * 32;
 }
 
+// A tile has one strip of columns, or with a gate the same strip of two weights.
+constexpr int kStrips = GATED ? 2 : 1;
+
 // Whether no chunk and no tile runs past an edge.
-constexpr bool kWholeChunks = kK % kChunk == 0, kWholeTiles = kWidthUnit % kNarrowColumns == 0;
+constexpr bool kWholeChunks = kK % kChunk == 0, kWholeTiles = kWidthUnit % kStripColumns == 0;
 constexpr bool kHasWideLoads = kK % 16 == 0 && (LAYOUT == k_last || kWidthUnit % 4 == 0);
 
 template <int kCount>
@@ -76,48 +79,53 @@ __device__ Words<4> LoadFour(const char* array, long long index, int valid) {
   return bits;
 }
 
-// A matrix's codes, as rows and columns in memory.
+// A matrix's codes as they lie in memory, from a thread's first element in a chunk on.
 class Stored {
  public:
   static constexpr Type kElement = LAYOUT == words ? s32 : kIsPlain ? CODE_TYPE : u8;
   static constexpr int kCodesPerRow = LAYOUT == words ? kCodesPerWord : 1;
 
-  __device__ explicit Stored(const Matrix& matrix)
+  __device__ Stored(const Matrix& matrix, unsigned k, unsigned column)
       : rows_(LAYOUT == k_last ? matrix.n : (kK - 1) / kCodesPerRow + 1),
         columns_(LAYOUT == k_last ? kK : matrix.n),
-        data_(matrix.weight.codes + (long long)rows_ * columns_ * matrix.index * kBytes) {}
+        row_(LAYOUT == k_last ? column : k / kCodesPerRow),
+        column_(LAYOUT == k_last ? k : column),
+        first_(matrix.weight.codes +
+               ((1ull * matrix.index * rows_ + row_) * columns_ + column_) * kBytes) {}
 
+  // What lies this much further on. With constants here, the address takes no instructions.
   template <int kCount>
-  __device__ Words<kCount> At(int row, int column) const {
+  __device__ Words<kCount> At(int rows, int columns) const {
     constexpr int kUnit = LAYOUT == k_last ? kK : kWidthUnit;
-    const int valid = kWholeChunks && kWholeTiles ? 16 : row < rows_ ? columns_ - column : 0;
-    return Load<kCount, kElement, kUnit, true>(data_, (long long)row * columns_ + column, valid);
+    const int valid = row_ + rows < rows_ ? columns_ - column_ - columns : 0;
+    return Load<kCount, kElement, kUnit, true>(first_, 1ll * rows * columns_ + columns,
+                                               kWholeChunks && kWholeTiles ? 16 : valid);
   }
 
  private:
   static constexpr int kBytes = Bits(kElement) / 8;
-  const int rows_, columns_;
-  const char* const data_;
+  const unsigned rows_, columns_, row_, column_;
+  const char* const first_;
 };
 
-// A thread's codes in a chunk.
+// A thread's codes in a chunk of a strip.
 class Codes {
  public:
-  __device__ void Read(const Stored& stored, int k, int column) {
+  __device__ void Read(const Matrix& matrix, int k, int column) {
+    const Stored stored(matrix, k + KOfLane(), column);
 #pragma unroll
     for (int i = 0; i < kCodeBits; ++i) {
-      const int first = k + KOfLane(), offset = KOfStep(i * kSteps / kCodeBits);
+      const int offset = KOfStep(i * kSteps / kCodeBits);
       if constexpr (LAYOUT == words) {
-        const int first_row = unsigned(first) / kCodesPerWord;
-        loads_[i] = stored.At<4>(first_row + offset / kCodesPerWord + i % (kCodeBits / 4), column);
+        loads_[i] = stored.At<4>(offset / kCodesPerWord + i % (kCodeBits / 4), 0);
       } else if constexpr (LAYOUT == k_last) {
-        loads_[i] = stored.At<4>(column + i % 4, first + KOfStep(i / 4 * (kIsPlain ? 1 : 2)));
+        loads_[i] = stored.At<4>(i % 4, KOfStep(i / 4 * (kIsPlain ? 1 : 2)));
       } else {
         // Each of these holds four columns of the next 2 or 4 rows.
         constexpr int kWords = kIsPlain ? 2 : 1, kRows = 4 / kWords;
 #pragma unroll
         for (int j = 0; j < kRows; ++j) {
-          const auto row = stored.At<kWords>(first + offset + i * kRows % 8 + j, column);
+          const auto row = stored.At<kWords>(offset + i * kRows % 8 + j, 0);
 #pragma unroll
           for (int word = 0; word < kWords; ++word)
             loads_[i].word[j * kWords + word] = row.word[word];

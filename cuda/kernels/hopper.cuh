@@ -72,6 +72,28 @@ struct Barrier {
   }
 };
 
+// The same address in a block of this cluster.
+__device__ inline Address InBlock(int rank, Address address) {
+  asm("mapa.shared::cluster.u32 %0, %0, %1;" : "+r"(address) : "r"(rank));
+  return address;
+}
+
+// Stores to a block of this cluster. The bytes count towards the phase of that block's barrier.
+__device__ inline void StoreInBlock(int rank, Address to, float value, Barrier barrier) {
+  asm volatile("st.async.shared::cluster.mbarrier::complete_tx::bytes.f32 [%0], %1, [%2];" ::"r"(
+                   InBlock(rank, to)),
+               "f"(value), "r"(InBlock(rank, barrier.address))
+               : "memory");
+}
+
+__device__ inline void StoreInBlock(int rank, Address to, float4 value, Barrier barrier) {
+  asm volatile(
+      "st.async.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%1, %2, %3, %4}, "
+      "[%5];" ::"r"(InBlock(rank, to)),
+      "f"(value.x), "f"(value.y), "f"(value.z), "f"(value.w), "r"(InBlock(rank, barrier.address))
+      : "memory");
+}
+
 // A position in a ring of slots in shared memory, which some warps fill and others read and then
 // release. Each warp advances its own position. The barriers, two to a slot, start at `kOffset`.
 template <int kSlots, int kOffset>

@@ -11,8 +11,10 @@ enum Layout { words, k_last, n_last };
 // Both kernels advance through K by this many elements at a time.
 constexpr int kChunk = 128;
 
-// The tiles of `few_rows.cu` are this wide, and this many of its warps share a multiprocessor.
-constexpr int kNarrowColumns = 32, kWarpsPerMultiprocessor = 16;
+// The tiles of `few_rows.cu` are this wide.
+constexpr int kStripColumns = 32;
+// In shared memory, a row of a warp's sums has these too. They also avoid bank conflicts.
+constexpr int kSpareColumns = 4;
 
 // The tiles of `many_rows.cu` are this wide, and its stages must fit in this much shared memory.
 constexpr int kWideColumns = 256, kWideThreads = 512, kWideSharedBytes = 225 * 1024;

@@ -50,13 +50,14 @@ struct Team {
   int blocks, warps;
 };
 
-// As many warps as let all the blocks run at once, and as have a chunk each. It is 0 if none do.
-int WarpsThatFit(const Call& call, int64_t blocks_per_multiprocessor, int64_t chunks) {
-  const int weights = call.is_gated ? 2 : 1;
+// The warps that share a multiprocessor. With 16-bit weights, more would have so many loads in
+// flight that the memory slows down.
+int ResidentWarps(const Call& call) { return call.CodeBits() == 16 ? 8 : 16; }
+
+// As many warps as let this many blocks share a multiprocessor, and as have a chunk each, or 0.
+int WarpsThatFit(const Call& call, int64_t blocks, int64_t chunks) {
   for (const int warps : {16, 8, 4, 3, 2}) {
-    const bool has_work = warps == 2 || warps <= chunks * weights;
-    const bool fits = warps * blocks_per_multiprocessor <= kWarpsPerMultiprocessor;
-    if (has_work && fits && warps % weights == 0) return warps;
+    if (warps * blocks <= ResidentWarps(call) && (warps == 2 || warps <= chunks)) return warps;
   }
   return 0;
 }
@@ -64,52 +65,60 @@ int WarpsThatFit(const Call& call, int64_t blocks_per_multiprocessor, int64_t ch
 // The multiprocessor with the most chunks decides the time. So if whole tiles do not spread evenly,
 // as 160 do not over 132, a cluster of smaller blocks shares each tile.
 Team ChooseTeam(const Call& call, int64_t tiles, int64_t multiprocessors) {
-  constexpr int kChunksThatAClusterCosts = 24, kMostBlocks = 4;
   const int64_t chunks = CeilDiv(call.k(), kChunk);
   const int alone = WarpsThatFit(call, CeilDiv(tiles, multiprocessors), chunks);
-  // Where blocks must take turns, larger ones end sooner after the others.
-  Team best = {1, alone && !(call.bounds && alone < 4) ? alone : WarpsThatFit(call, 4, chunks)};
+  // Where blocks must take turns, they have four warps.
+  const bool take_turns = !alone || (call.bounds && alone < 4);
+  Team best = {1, take_turns ? WarpsThatFit(call, ResidentWarps(call) / 4, chunks) : alone};
   // With 16-bit weights, any multiprocessors that have work are enough to keep the memory busy.
   if (ComputeCapability() != 90 || call.bounds || call.CodeBits() == 16) return best;
 
-  const int64_t work = chunks * (call.is_gated ? 2 : 1);
-  int64_t least = CeilDiv(tiles, multiprocessors) * work;
-  for (int blocks = 2; blocks <= kMostBlocks; ++blocks) {
-    // A cluster lies within one group of multiprocessors, so a few of those may stay unused.
-    const int64_t crowd = CeilDiv(tiles * blocks, multiprocessors * 11 / 12);
-    const int warps = WarpsThatFit(call, crowd, chunks / blocks);
-    const int64_t cost =
-        CeilDiv(tiles * blocks, multiprocessors) * work / blocks + kChunksThatAClusterCosts;
-    if (warps >= 4 && cost < least) best = {blocks, warps}, least = cost;
+  // It is in chunks. A block that has a multiprocessor to itself finds no rows of `x` in L1.
+  const auto cost = [&](int blocks) {
+    const int64_t crowd = CeilDiv(tiles * blocks, multiprocessors);
+    const double of_chunk =
+        (call.is_gated ? 2 : 1) * (crowd == 1 && call.tile_rows == 16 ? 1.15 : 1);
+    return of_chunk * crowd * chunks / blocks + (blocks > 1 ? 8 : 0);
+  };
+  for (const int blocks : {2, 3, 4}) {
+    // A cluster lies within one group of multiprocessors, so larger ones leave a few unused.
+    const int64_t usable = blocks == 2 ? multiprocessors : CeilDiv(multiprocessors * 11, 12);
+    const int warps = WarpsThatFit(call, CeilDiv(tiles * blocks, usable), chunks / blocks);
+    if (warps >= 4 && cost(blocks) < cost(best.blocks)) best = {blocks, warps};
   }
   return best;
 }
 
 void LaunchFewRows(const Call& call, Arguments arguments, CUstream stream) {
   const int64_t multiprocessors = DeviceAttribute(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT);
-  const int64_t width = ColumnTiles(call, kNarrowColumns),
-                fewest = CeilDiv(call.m(), call.tile_rows);
+  const int64_t width = ColumnTiles(call, kStripColumns);
+  const int64_t fewest = CeilDiv(call.m(), call.tile_rows);
   Require(call.bounds || fewest <= 65535, "rows are too many");
   const Team team = ChooseTeam(call, width * fewest, multiprocessors);
   // Only the device knows how many tiles the groups make. A block that finds none still takes time,
   // so we launch just enough to fill the GPU, and each takes several tiles if there are more.
-  const int64_t to_fill = multiprocessors * kWarpsPerMultiprocessor / (width * team.warps);
+  const int64_t to_fill = multiprocessors * ResidentWarps(call) / (width * team.warps);
   const int64_t height = std::min({std::max(fewest, to_fill), MostRowTiles(call), int64_t{65535}});
+  // A block gathers every warp's sums of its own rows.
+  const int rows_of_sums = team.blocks * team.warps * CeilDiv(call.tile_rows, team.blocks);
+  const int shared_bytes = rows_of_sums * (kStripColumns * (1 + call.is_gated) + kSpareColumns) * 4;
 
   Macros macros = ChooseVariant(call);
   macros.insert(macros.end(), {
                                   Define("WARPS", team.warps),
                                   Define("BLOCKS", team.blocks),
+                                  Define("RESIDENT_WARPS", ResidentWarps(call)),
                                   Define("NORM", call.has_norm),
                                   Define("GATED", call.is_gated),
                                   Define("GROUPED", bool(call.bounds)),
                                   Define("GAIN_TYPE", KernelType(call.gain)),
                                   Define("RESIDUAL_TYPE", KernelType(call.residual)),
                               });
+  const CUfunction kernel =
+      FindKernel("few_rows.cu", "ltgemm_few_rows", macros, Target::kPlain, shared_bytes);
   void* parameters[] = {&arguments};
-  Check(Cuda().cuLaunchKernel(FindKernel("few_rows.cu", "ltgemm_few_rows", macros),
-                              width * team.blocks, height, 1, 32 * team.warps, 1, 1, 0, stream,
-                              parameters, nullptr),
+  Check(Cuda().cuLaunchKernel(kernel, width * team.blocks, height, 1, 32 * team.warps, 1, 1,
+                              shared_bytes, stream, parameters, nullptr),
         "launching the weight-only product");
 }
 

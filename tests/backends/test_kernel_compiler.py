@@ -158,7 +158,14 @@ WEIGHT_ONLY = {
     **dict.fromkeys(("X_TYPE", "OUT_TYPE", "SCALE_TYPE", "BIAS_TYPE"), "bf16"),
     **{"K_LENGTH": 576, "N_LENGTH": 200, "CODE_TYPE": "u4", "LAYOUT": "words", "ZERO_TYPE": "s8"},
     **{"SCALE_K": 128, "SCALE_N": 1, "ACTIVATION": "silu"},
-    **{"ROWS": 8, "WARPS": 4, "BLOCKS": 1, "GAIN_TYPE": "absent", "RESIDUAL_TYPE": "absent"},
+    **{
+        "ROWS": 8,
+        "WARPS": 4,
+        "BLOCKS": 1,
+        "RESIDENT_WARPS": 16,
+        "GAIN_TYPE": "absent",
+        "RESIDUAL_TYPE": "absent",
+    },
     **dict.fromkeys(("N_LENGTH_1", "N_LENGTH_2", "NORM", "GATED", "GROUPED"), 0),
 }
 FP8_WEIGHT = {"CODE_TYPE": "e4m3", "LAYOUT": "k_last", "ZERO_TYPE": "absent", "SCALE_N": 128}

@@ -70,13 +70,18 @@ def few_rows(draw):
         macros |= {"SCALE_TYPE": "absent", "ZERO_TYPE": "absent", "SCALE_K": 0, "SCALE_N": 0}
     gated, grouped = (is_alone and draw.chance(chance) for chance in (0.4, 0.3))
     norm = not grouped and draw.chance(0.5)
-    warps = [count for count in (3 + gated, 4, 8, 16) if 128 * count <= macros["K_LENGTH"]]
+    warps = [
+        count
+        for count in (2, 3, 4, 8, 16)[: 4 if is_plain else 5]
+        if 128 * count <= macros["K_LENGTH"]
+    ]
     has_cluster = macros["K_LENGTH"] >= 4096 and not (grouped or is_plain) and draw.chance(0.4)
     macros |= {
         "N_LENGTH_1": macros["N_LENGTH" if gated else "N_LENGTH_1"],
         "ROWS": draw.choice([8, 16]),
         "WARPS": 4 if has_cluster else draw.choice(warps or [2]),
         "BLOCKS": draw.choice([2, 3, 4]) if has_cluster else 1,
+        "RESIDENT_WARPS": 8 if is_plain else 16,
         "NORM": int(norm),
         "GATED": int(gated),
         "GROUPED": int(grouped),
