@@ -140,7 +140,7 @@ def _apply_experts(
     weight_first = x.dtype != F16 and not (options.recipe and options.recipe.scaling == "tensor")
     factors = weights if weight_first else jnp.ones_like(weights)
     row_factors = permute(factors.reshape(weights.size, 1), order, inverse)
-    is_joint = can_join_gate(rows, w_up, w_gate, options, len(rows))
+    is_joint = can_join_gate(rows, w_up, w_gate, options, rows.shape[0])
     gate = _joint_gate if is_joint else _weighted_gate
     hidden = gate(options, rows, row_factors, bounds, w_gate, w_up)
     if options.recipe and x.dtype == BF16:

@@ -16,6 +16,7 @@ from flax import nnx, serialization
 import jax_ltgemm as lt
 from jax_ltgemm import linen as lt_linen
 from jax_ltgemm import nnx as lt_nnx
+from jax_ltgemm._backends import ffi
 from tests.fixtures.layers import DoubledLinear, DoubledLinearGeneral
 
 MODIFIED_RECIPE = lt.Recipe(scaling="row", fast_forward=False, wide_weight_gradient=True)
@@ -193,3 +194,20 @@ def test_an_export_for_cuda_runs(exported):
     # The tolerance allows for the rounding of the results to bfloat16.
     assert_close(fused, gelu(x @ w + bias), 2**-7)
     assert_close(in_fp8, x @ w * scale.T + bias, 2**-7)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("x_scales", ["whole", "by_row", "unscaled"])
+def test_an_exported_call_that_asks_to_quantise_its_input_runs_in_16_bits(x_scales):
+    """These are the buffers and attributes that 0.1.0 wrote for few rows under a recipe."""
+    x, w, _, frozen = export_arguments()
+    x = x[:5] + x[5:10] / 8  # FP8 lacks the digits for this.
+    buffers = {"x": x, "codes": frozen.data[None], "scale": frozen.scale[None]}
+    out = ffi.launch(
+        "ltgemm_kernel_weight_only_v1",
+        jax.device_put(buffers, jax.devices("cuda")[0]),
+        {"out": jax.ShapeDtypeStruct((1, 5, 16), jnp.float32)},
+        **{"activation": "none", "code_type": "float8_e4m3fn", "layout": "k_last"},
+        **{"x_scales": x_scales, "scale_k": 0, "scale_n": 1, "tile_rows": 8},
+    )["out"]
+    np.testing.assert_array_equal(out[0], np.float64(x) @ np.float64(w) * frozen.scale.T)

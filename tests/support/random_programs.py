@@ -61,6 +61,19 @@ def _gate_and_more(x, w, pick):
     return factor * up + pick(gate, factor, up)
 
 
+def _normed(x, w, axis=1):
+    return x * lax.rsqrt(jnp.mean(x * x, axis, keepdims=True) + 0.5) * (1 + w[:1])
+
+
+def _siblings(x, w):
+    """The first result is used before the other weights are made."""
+    return (
+        jnp.tanh(x @ w) * (x @ w.T + w[1:2])
+        - (w @ x.T).T / 2
+        - x @ w.reshape(2, -1).reshape(w.shape) / 2
+    )
+
+
 # Several products with work between them. They take what `PRODUCTS` take.
 LAYERS = {
     "gate first": lambda x, w: jax.nn.silu(x @ w) * (x @ w.T),
@@ -78,6 +91,9 @@ LAYERS = {
     ),
     "two layers": lambda x, w: jax.nn.gelu(x @ w) @ w.T,
     "two layers, transposed": lambda x, w: w @ jax.nn.gelu((x @ w).T + x[0][:, None]),
+    "siblings": _siblings,
+    "normed siblings": lambda x, w: _siblings(_normed(x, w), w),
+    "normed gate": lambda x, w: jax.nn.silu((y := _normed(x, w)) @ w) * (y @ w.T) + y,
     # Near misses.
     "gate of two inputs": lambda x, w: jax.nn.silu(x @ w) * (x.T @ w),
     "gate of other axes": lambda x, w: jax.nn.silu(x @ w) * jnp.einsum("td,nd->tn", x, w),
@@ -90,6 +106,9 @@ LAYERS = {
     "experts of other sizes": functools.partial(_gated_experts, other_sizes=True),
     "halves of the rows": lambda x, w: _gated_halves(x @ w, lambda z: jnp.split(z, 2)),
     "quarters": lambda x, w: _gated_halves(x @ w, lambda z: jnp.split(z, 4, 1)[1:3]),
+    "normed along rows": lambda x, w: _normed(x, w, 0) @ w,
+    "normed, and summed along rows": lambda x, w: jnp.einsum("dt,dn->tn", _normed(x, w), w),
+    "a sibling's bias": lambda x, w: (y := x @ w) * (x @ w.T + y[:1]),
     "shared hidden layer": lambda x, w: (hidden := jax.nn.gelu(x @ w)) @ w.T + hidden,
 }
 FUSABLE_LAYERS = list(LAYERS)[: list(LAYERS).index("gate of two inputs")]
