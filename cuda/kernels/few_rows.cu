@@ -170,22 +170,8 @@ __device__ void ComputeTile(const Arguments& arguments, Tile tile, Place place) 
   }
 }
 
-#if BLOCKS > 1
-#define CLUSTER __cluster_dims__(BLOCKS, 1, 1)
-#else
-#define CLUSTER
-#endif
-
-constexpr int kBlocksPerMultiprocessor = RESIDENT_WARPS / WARPS;
-
-extern "C" __global__ CLUSTER __launch_bounds__(
-    32 * WARPS,
-    kBlocksPerMultiprocessor) void ltgemm_few_rows(const __grid_constant__ Arguments arguments) {
-  const int of_columns = blockIdx.x / BLOCKS;
-  Place place =
-      GATED ? Place{0, of_columns * kStripColumns} : ColumnTiles<kStripColumns>::Find(of_columns);
-  if constexpr (!GROUPED) return ComputeTile(arguments, DenseTile(arguments, blockIdx.y), place);
-  static_assert(!GROUPED || BLOCKS == 1, "a cluster computes only one tile");
+// A block takes one tile of the groups after another.
+__device__ void ComputeGroups(const Arguments& arguments, Place place) {
   Tile tile;
   for (int index = blockIdx.y; FindTile(arguments, index, tile); index += gridDim.y) {
     // Otherwise the compiler would find every address before this loop, and spill some of them.
@@ -196,5 +182,27 @@ extern "C" __global__ CLUSTER __launch_bounds__(
       ComputeTile(arguments, tile, place);
       __syncthreads();  // The next tile overwrites the sums.
     }
+  }
+}
+
+#if BLOCKS > 1
+static_assert(!GROUPED, "a cluster computes only one tile");
+#define CLUSTER __cluster_dims__(BLOCKS, 1, 1)
+#else
+#define CLUSTER
+#endif
+
+constexpr int kBlocksPerMultiprocessor = RESIDENT_WARPS / WARPS;
+
+extern "C" __global__ CLUSTER __launch_bounds__(
+    32 * WARPS,
+    kBlocksPerMultiprocessor) void ltgemm_few_rows(const __grid_constant__ Arguments arguments) {
+  const int strip = blockIdx.x / BLOCKS;
+  const Place place =
+      GATED ? Place{0, strip * kStripColumns} : ColumnTiles<kStripColumns>::Find(strip);
+  if constexpr (GROUPED) {
+    ComputeGroups(arguments, place);
+  } else {
+    ComputeTile(arguments, DenseTile(arguments, blockIdx.y), place);
   }
 }

@@ -1,5 +1,5 @@
-// Thin wrappers of Hopper's asynchronous instructions: barriers, TMA copies and wgmma. They need
-// the target sm_90a. The PTX manual describes each under the name that appears in its asm.
+// Thin wrappers of Hopper's asynchronous instructions: barriers, TMA copies and wgmma. The last
+// need the target sm_90a. The PTX manual describes each under the name that appears in its asm.
 #pragma once
 
 namespace hopper {

@@ -44,6 +44,7 @@ def linear(
             gradients in FP8. It does not change the result's type, and `precision` can then only
             turn fast accumulation off. Only first derivatives exist. A `Quantized` weight must have
             the recipe's scales or, under `"fp8_row"`, a single one. A `Packed` one takes no recipe.
+            With a frozen weight and up to 32 rows, a 16-bit `x` is not quantised.
 
     The other arguments and the errors are those of `gemm`.
     """

@@ -65,8 +65,9 @@ def convert(
             recipe spares output heads, routers, low-rank adapters and products with `n` or `k`
             below 512. Of the products that get no recipe, XLA keeps those that it runs as fast.
         fuse: Whether products take in what surrounds them: a bias, a residual, an activation, the
-            gate of a gated MLP, and a second layer after GELU. A `scan` with no checkpoint then
-            also recomputes its cheap work in the backward pass. Only roundings change.
+            gate of a gated MLP, a second layer after GELU, and a head's loss. Products of few rows
+            that share their input become one launch, with an RMSNorm before them. A `scan` with no
+            checkpoint recomputes its cheap work in the backward pass. Only roundings change.
 
     Warns:
         UserWarning: If no product is picked, or if `fn` is itself a model that holds arrays.

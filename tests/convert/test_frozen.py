@@ -147,7 +147,7 @@ def test_experts_are_read_in_place_wherever_the_layers_axis_is(way):
 def test_each_format_gives_what_its_own_quantiser_gives(way, format):
     w = normal(2, 256, 2, 128, deviation=0.05).astype(jnp.bfloat16)
     recipe = format if "fp8" in format else None
-    x = normal(40 if recipe else 4, 256).astype(jnp.bfloat16)  # A recipe would not quantise 4 rows.
+    x = normal(80 if recipe else 4, 256).astype(jnp.bfloat16)  # A recipe would not quantise 4 rows.
     stored = lt.quantize_weights(layers, w, x, format=format, where=everything)
     assert (stored.shape, stored.dtype) == (w.shape, w.dtype)
     assert sum(x.nbytes for x in jax.tree.leaves(stored)) < w.nbytes * (

@@ -58,7 +58,9 @@ def _frozen(draw, spans=()):
 
 def many_rows(draw):
     macros = _weight_only(draw, _SIZES, _frozen(draw))
-    return "many_rows.cu", "sm_90a", macros | {"ROWS": draw.choice([64, 128])}
+    rows = draw.choice([64, 128])
+    alone = {"N_LENGTH_1": 0, "N_LENGTH_2": 0} if rows > 64 else {}  # Only 64 rows are joined.
+    return "many_rows.cu", "sm_90a", macros | {"ROWS": rows} | alone
 
 
 def few_rows(draw):
