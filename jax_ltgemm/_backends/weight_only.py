@@ -82,7 +82,7 @@ def run_joint(joint: Joint, device: Device) -> Emitted:
 
 
 def _why_apart(joint: Joint, device: Device) -> str | None:
-    arithmetic, rows, first = joint.problem.arithmetic, len(joint.x), joint.members[0]
+    arithmetic, rows, first = joint.problem.arithmetic, joint.x.shape[0], joint.members[0]
     groups = group_count(joint.operands(first))
     if arithmetic.compute != "32F" or arithmetic.dtypes[0] != joint.x.dtype:
         return "the kernel has no such precision"

@@ -205,7 +205,7 @@ class _Reader:
         """The value of all its elements, if that is written in the program."""
         value = self._before_casts(value)
         node = value.producer
-        if node and node.name in ("broadcast_in_dim", "pvary"):
+        if node and node.name in ("broadcast_in_dim", "reshape", "pvary"):
             return self._number(node.operands[0])
         is_real = value.aval.dtype.kind in "iu" or value.aval.dtype in _FLOATS
         return (

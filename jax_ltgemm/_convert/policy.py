@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from jax_ltgemm._api.deferred import deferring
 from jax_ltgemm._backends.cublaslt.padding import ALIGNMENT
 from jax_ltgemm._convert.products import Multiply
 from jax_ltgemm._convert.reasons import Reason
@@ -73,6 +74,8 @@ def is_decoding(site: Site) -> bool:
         return False
     if origin.is_frozen:
         return not call.recipe or stays_in_16_bits(product.m)
+    if deferring.value:
+        return False  # The array may stand for a frozen weight of a `convert` around this one.
     is_as_stored = call.w_type.dtype == x.dtype and not (origin.is_cast or call.recipe)
     return is_as_stored and product.n * product.k >= _LARGE_WEIGHT
 

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from flax import nnx
 from jax import lax
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
@@ -178,6 +179,13 @@ def test_vmap_adds_rows_to_the_launches(way, examples, count):
     assert launches(mapped, w, x) == LAUNCHES[:count]
 
 
+def test_vmap_over_a_symbolic_batch_exports_for_a_gpu():
+    mapped = jax.vmap(lt.convert(lambda w, x: x @ w[1]), (None, 0))
+    x = spec(*jax.export.symbolic_shape("batch"), WIDTH)
+    exported = jax.export.export(jax.jit(mapped), platforms=["cuda"])(spec(2, WIDTH, KEYS), x)
+    assert exported.out_avals[0].shape == (x.shape[0], KEYS)
+
+
 def test_vmap_over_models(way):
     w, x = jax.tree.map(lambda y: jnp.stack([y, -y]), stacks()), drawn(2, WIDTH, deviation=1)
     found, want = (jax.vmap(f, (0, None))(w, x) for f in (lt.convert(scanned), scanned))
@@ -245,6 +253,26 @@ def test_siblings(way, name):
     assert [n // KEYS for n, _ in launches(lt.convert(model), w, x)] == counts
 
 
+@pytest.mark.parametrize("format", [None, "int4"])
+def test_heads_are_summed_in_the_order_of_the_weight(way, format):
+    def model(w, x):
+        return x.reshape(3, WIDTH) + jnp.einsum("bnh,nhd->bd", x, w)
+
+    w = values = drawn(4, WIDTH // 4, WIDTH)
+    x = drawn(3, 4, WIDTH // 4, deviation=1)
+    if format:
+        w = lt.quantize_weights(model, w, x, format=format, where=everything)
+        values = w.dequantize(BF16)
+    assert relative_error(lt.convert(model)(w, x), model(values, x)) < 0.01
+    assert launches(lt.convert(model), w, x) == [(WIDTH, ("c",))]
+
+
+def test_an_inner_convert_leaves_frozen_weights_to_the_outer():
+    x = drawn(1, WIDTH)
+    twice, (w, _) = lt.convert(lt.convert(scanned)), stored(scanned, "int4", x)
+    assert not notes(twice, w, x) and launches(twice, w, x) == LAUNCHES
+
+
 def test_weights_of_unlike_formats_run_apart(way):
     def model(w, x):
         return x @ w[0], x @ w[1]
@@ -262,6 +290,12 @@ def in_flax(x, gain):
     return nn.RMSNorm(0.5, dtype=x.dtype).apply({"params": {"scale": gain.astype(F32)}}, x)
 
 
+def in_nnx(x, gain):
+    norm = nnx.RMSNorm(WIDTH, epsilon=0.5, dtype=x.dtype, param_dtype=x.dtype, rngs=nnx.Rngs(0))
+    norm.scale[...] = gain
+    return norm(x)
+
+
 def in_equinox(x, gain):
     norm = eqx.tree_at(lambda y: y.weight, eqx.nn.RMSNorm(WIDTH, 0.5, use_bias=False), gain)
     return jax.vmap(jax.vmap(norm))(x)
@@ -274,6 +308,7 @@ def scaled(x, variance, gain):
 NORMS = {
     "Llama": rms_norm,
     "Flax": in_flax,
+    "NNX": in_nnx,
     "Equinox": in_equinox,
     "Gemma": lambda x, g: times(
         x * lax.rsqrt(jnp.mean(jnp.square(x), -1, keepdims=True) + 0.5), 1 + g
@@ -317,3 +352,12 @@ def test_norms(way, name):
     with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
         assert relative_error(lt.convert(model)(w, x)[0], model(w, x)[0]) < 0.015
         assert launches(lt.convert(model), w, x) == [(KEYS, ("rms_norm",) * (name in NORMS))]
+
+
+def test_a_gain_from_within_another_launch(way):
+    def model(w, x):
+        gain = jax.nn.relu((x[:1] @ w[0]).astype(F32)).astype(BF16)
+        return rms_norm(x, 1 + gain) @ w[1]
+
+    w, x = drawn(2, WIDTH, WIDTH), drawn(2, WIDTH, deviation=1)
+    assert relative_error(lt.convert(model)(w, x), model(w, x)) < 0.015

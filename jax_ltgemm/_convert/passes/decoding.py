@@ -12,6 +12,7 @@ from collections.abc import Container, Hashable, Sequence
 
 from jax_ltgemm._convert.graph import Node, Value, search_upstream
 from jax_ltgemm._convert.joined import Joined, Part
+from jax_ltgemm._convert.layout import NoLayout, in_source_order, join
 from jax_ltgemm._convert.norms import RmsNorm, find_norm
 from jax_ltgemm._convert.passes.gate import Gated
 from jax_ltgemm._convert.products import Multiply
@@ -21,14 +22,16 @@ from jax_ltgemm._core.joint import MOST_MEMBERS
 
 def join_decoding(sites: list[Site]) -> list[Site]:
     families: dict[Hashable, list[Site]] = {}
-    for site in filter(_can_join, sites):
+    for site in map(_summing_in_order, filter(_can_join, sites)):
         families.setdefault(_family_of(site), []).append(site)
     taken = {node for site in sites for node in site.nodes} if families else set()
+    given = {x for site in sites for x in (site.result, *site.exposed)} if families else set()
+    hidden = {x for node in taken for x in node.results} - given
     changes: dict[Node, Site | None] = {}
     for family in families.values():
         for siblings in _in_launches(family, taken):
             changes |= dict.fromkeys(site.nodes[0] for site in siblings)
-            changes[siblings[0].nodes[0]] = _join(siblings)
+            changes[siblings[0].nodes[0]] = _join(siblings, hidden)
     return with_changes(sites, changes)
 
 
@@ -36,6 +39,23 @@ def _can_join(site: Site) -> bool:
     call = site.call
     is_plain = isinstance(call, Multiply) and not call.gate
     return site.is_decoding and (is_plain or (isinstance(call, Gated) and not call.halves))
+
+
+def _summing_in_order(site: Site) -> Site:
+    """`einsum` orders the contracted axes by their letters, but a kernel reads them as they lie."""
+    call, layout = site.call, site.origin.layout
+    if not (isinstance(call, Multiply) and layout and len(call.w_axes.summed) > 1):
+        return site
+    try:
+        factors = layout.axes()
+    except NoLayout:
+        return site
+    stored = in_source_order(join(factors))
+    pairs = zip(call.x_axes.summed, call.w_axes.summed, strict=True)
+    ordered = sorted(pairs, key=lambda pair: list(map(stored.index, factors[pair[1]])))
+    of_x, of_w = zip(*ordered, strict=True)
+    x_axes, w_axes = call.x_axes._replace(summed=of_x), call.w_axes._replace(summed=of_w)
+    return dataclasses.replace(site, call=dataclasses.replace(call, x_axes=x_axes, w_axes=w_axes))
 
 
 def _family_of(site: Site) -> Hashable:
@@ -78,7 +98,8 @@ def _may_run_early(node: Node, taken: Container[Node]) -> bool:
     return not (node in taken or node.bodies or node.is_ours or node.eqn.effects)
 
 
-def _join(siblings: Sequence[Site]) -> Site:
+def _join(siblings: Sequence[Site], hidden: Container[Value]) -> Site:
+    """`hidden` are the values within sites, which the converted program no longer makes."""
     first, call = siblings[0], siblings[0].call
     arrays, weights, parts = {"x": first.arrays["x"]}, dict[str, Value](), list[Part]()
     for site in siblings:
@@ -91,7 +112,7 @@ def _join(siblings: Sequence[Site]) -> Site:
             weights |= {f"w{len(parts)}": w, **_numbered(site, "bias", len(parts))}
             arrays |= _numbered(site, "c", len(parts))
             parts.append(Part(multiply, dtype, is_replaced))
-    if norm := _norm_before(first, parts[0].multiply):
+    if norm := _norm_before(first, parts[0].multiply, hidden):
         arrays["before_norm"] = norm.x
         weights |= {"gain": norm.gain} if norm.gain else {}
 
@@ -119,6 +140,7 @@ def _numbered(site: Site, name: str, which: int) -> dict[str, Value]:
     return {f"{name}{which}": site.arrays[name]} if name in site.arrays else {}
 
 
-def _norm_before(site: Site, call: Multiply) -> RmsNorm | None:
+def _norm_before(site: Site, call: Multiply, hidden: Container[Value]) -> RmsNorm | None:
     x = site.arrays["x"]
-    return find_norm(x) if call.x_axes.summed == (x.aval.ndim - 1,) else None
+    norm = find_norm(x) if call.x_axes.summed == (x.aval.ndim - 1,) else None
+    return None if norm and (norm.x in hidden or norm.gain in hidden) else norm
