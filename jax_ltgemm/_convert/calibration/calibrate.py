@@ -3,7 +3,7 @@
 import collections
 import functools
 import itertools
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -123,7 +123,7 @@ class _Collector:
             name: jax.device_put(x) for name, x in pairs if isinstance(x, np.ndarray)
         }
 
-    def collect(self, runs: Sequence[_Run], samples: Iterator[Any]) -> list[Statistics]:
+    def collect(self, runs: Sequence[_Run], samples: Iterable[Any]) -> list[Statistics]:
         totals: list[Statistics] = []
         firsts = jnp.array([run.first for run in runs], jnp.int32)
         for number, sample in enumerate(samples):

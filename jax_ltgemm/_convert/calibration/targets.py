@@ -94,14 +94,10 @@ def _identity(value: Value, steps: int = 6) -> Hashable:
         return repr(value.literal), value.aval
     if not steps:
         return value
-    if node and (
-        node.name in _REPEATED or (node.name in _REPEATED_ON_SCALARS and value.aval.ndim == 0)
-    ):
-        return (
-            node.name,
-            repr(node.eqn.params),
-            tuple(_identity(x, steps - 1) for x in node.operands),
-        )
+    repeated = _REPEATED if value.aval.shape else _REPEATED | _REPEATED_ON_SCALARS
+    if node and node.name in repeated:
+        operands = tuple(_identity(x, steps - 1) for x in node.operands)
+        return node.name, repr(node.eqn.params), operands
     if not node and value.users and (parent := value.users[0].parent) and _is_call(parent):
         return _identity(value.sources[0], steps) if value.sources else value
     return value
