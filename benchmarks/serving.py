@@ -45,7 +45,7 @@ _COPIES = 8
 
 # The width and the hidden width of some models' MLPs. Not all spread evenly over the GPU.
 MLPS = {"Llama 2 13B": (5120, 13824), "Qwen2.5 7B": (3584, 18944), "Gemma 2 9B": (3584, 14336)}
-_FEW_ROWS, _WIDTHS_TARGET = (1, 4, 12, 16), 2.3
+_FEW_ROWS, _WIDTHS_TARGET = (1, 12, 16), 2.3
 
 _dequantize = jax.jit(lambda w: w.dequantize(BF16))
 

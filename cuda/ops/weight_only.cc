@@ -51,8 +51,11 @@ struct Team {
 };
 
 // The warps that share a multiprocessor. With 16-bit weights, more would have so many loads in
-// flight that the memory slows down.
-int ResidentWarps(const Call& call) { return call.CodeBits() == 16 ? 8 : 16; }
+// flight that the memory slows down. A gate of 16 rows needs more registers than 16 warps leave.
+int ResidentWarps(const Call& call) {
+  if (call.CodeBits() == 16) return 8;
+  return call.is_gated && call.tile_rows == 16 ? 12 : 16;
+}
 
 // As many warps as let this many blocks share a multiprocessor, and as have a chunk each, or 0.
 int WarpsThatFit(const Call& call, int64_t blocks, int64_t chunks) {

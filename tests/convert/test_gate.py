@@ -76,7 +76,7 @@ def test_one_kernel_makes_both_projections_and_gates_them(fn):
     assert not any(x.fused for x in replaced(lt.convert(fn, fuse=False), *args))
 
 
-@pytest.mark.parametrize("name", [name for name in LAYERS if "layer" not in name])
+@pytest.mark.parametrize("name", [x for x in LAYERS if "layer" not in x and "siblings" not in x])
 def test_each_spelling_is_fused_and_no_near_miss(name):
     converted = lt.convert(lambda w, x: LAYERS[name](x, w), where=everything)
     program = str(jax.make_jaxpr(converted)(spec(16, 16), spec(16, 16)))

@@ -72,25 +72,22 @@ def few_rows(draw):
         macros |= {"SCALE_TYPE": "absent", "ZERO_TYPE": "absent", "SCALE_K": 0, "SCALE_N": 0}
     gated, grouped = (is_alone and draw.chance(chance) for chance in (0.4, 0.3))
     norm = not grouped and draw.chance(0.5)
-    warps = [
-        count
-        for count in (2, 3, 4, 8, 16)[: 4 if is_plain else 5]
-        if 128 * count <= macros["K_LENGTH"]
-    ]
+    rows = draw.choice([8, 16])
+    resident = 8 if is_plain else 12 if gated and rows == 16 else 16
+    warps = [x for x in (2, 3, 4, 8, 16) if x <= min(resident, macros["K_LENGTH"] // 128)]
+    has_residual = is_alone and not (gated or grouped) and draw.chance(0.5)
     has_cluster = macros["K_LENGTH"] >= 4096 and not (grouped or is_plain) and draw.chance(0.4)
     macros |= {
         "N_LENGTH_1": macros["N_LENGTH" if gated else "N_LENGTH_1"],
-        "ROWS": draw.choice([8, 16]),
+        "ROWS": rows,
         "WARPS": 4 if has_cluster else draw.choice(warps or [2]),
         "BLOCKS": draw.choice([2, 3, 4]) if has_cluster else 1,
-        "RESIDENT_WARPS": 8 if is_plain else 16,
+        "RESIDENT_WARPS": resident,
         "NORM": int(norm),
         "GATED": int(gated),
         "GROUPED": int(grouped),
         "GAIN_TYPE": draw.choice(["absent", x_type, x_type, "f32"]) if norm else "absent",
-        "RESIDUAL_TYPE": x_type
-        if is_alone and not (gated or grouped) and draw.chance(0.5)
-        else "absent",
+        "RESIDUAL_TYPE": x_type if has_residual else "absent",
     }
     return "few_rows.cu", "sm_90", macros
 
