@@ -27,6 +27,7 @@ import texts
 from jax_ltgemm import checkpoints
 
 FORMATS = ["int4", "int8", "fp8_row", "fp8_block", "mxfp4", "nvfp4"]
+GROUP_SIZES = [16, 32, 64, 128, 256, -1]
 # What a folder needs besides its weights and config.json.
 OTHER_FILES = (
     *("tokenizer*", "vocab.*", "merges.txt", "special_tokens_map.json", "added_tokens.json"),
@@ -101,13 +102,17 @@ def main(arguments: Sequence[str]) -> None:
     parser.add_argument("text", type=Path, help="a file of text in UTF-8")
     parser.add_argument("output", type=Path, help="the folder to write")
     parser.add_argument("--format", choices=FORMATS, default="int4")
-    parser.add_argument("--group-size", type=int, help="inputs that share a scale, or -1 for all")
+    parser.add_argument(
+        "--group-size", type=int, choices=GROUP_SIZES, help="inputs that share a scale. -1 is all"
+    )
     parser.add_argument("--tokens", type=int, default=16384, help="the most to calibrate on")
     parser.add_argument("--window", type=int, default=512, help="tokens that are read together")
     parser.add_argument("--dtype", choices=llama.DTYPES, default="bfloat16", help="of activations")
     options = parser.parse_args(arguments)
     if not 2 <= options.window <= options.tokens:
         parser.error("--window must be at least 2, and at most --tokens")
+    if options.group_size and options.format not in ("int4", "int8"):
+        parser.error("--group-size is only for int4 and int8")
     try:
         convert_folder(options)
     except (OSError, ValueError) as error:

@@ -90,4 +90,4 @@ def _e2m1_bits(values: jax.Array) -> jax.Array:
     """
     size = abs(values)
     passed = (size >= x if code % 2 else size > x for code, x in enumerate(_E2M1_MIDPOINTS))
-    return sum(passed, 8 * jnp.signbit(values))
+    return sum((x.astype(I32) for x in passed), 8 * jnp.signbit(values).astype(I32))

@@ -79,6 +79,8 @@ def test_mistakes_are_reported_before_the_model_is_loaded(run, tmp_path, capsys)
         return capsys.readouterr().err
 
     assert "already quantised" in complaint("int4")
+    assert "invalid choice" in complaint("llama", "--group-size=48")
+    assert "only for int4 and int8" in complaint("llama", "--group-size=32", "--format=nvfp4")
     assert "two windows" in complaint("llama", "--window=100")
     assert "120 tokens, fewer than --window" in complaint("llama", "--window=200")
     (tmp_path / "text").write_text("1 2 3", "utf-16")

@@ -65,6 +65,15 @@ def test_each_format_keeps_its_structure_and_gains_on_other_inputs(format, group
     assert (errors(unseen, w, calibrated) < 0.7 * errors(unseen, w, nearest)).all()
 
 
+@pytest.mark.parametrize("x64", [False, True])
+def test_strict_promotion_changes_nothing(x64):
+    x = correlated(64)
+    with jax.enable_x64(x64):
+        with jax.numpy_dtype_promotion("strict"):
+            strict = quantize(layer, W, x, format="nvfp4", calibration=[(x,)])
+        assert_same(strict, quantize(layer, W, x, format="nvfp4", calibration=[(x,)]))
+
+
 def test_the_solver_gives_what_the_papers_recurrence_gives_in_float64():
     x = wide(correlated(1024))
     factors = jax.jit(gptq.factorize)(gptq.Statistics(np.float32(x.T @ x), np.float32(np.inf)))

@@ -163,6 +163,18 @@ def test_siblings_share_and_weights_that_only_look_alike_do_not():
     assert_saw(found["['e']"], X + 2, X + 1, X)
 
 
+def test_siblings_that_a_sample_gives_different_inputs_are_refused():
+    def attend(params, x, context):
+        return x @ params["q"], (x if context is None else context) @ params["k"]
+
+    params, samples = {"q": W, "k": W.copy()}, [(X, None), (X, X + 1)]
+    with pytest.raises(
+        ValueError, match=r"\['q'\] and .*\['k'\] have the same inputs with example"
+    ):
+        collected(attend, params, *samples[0], samples=samples)
+    assert_saw(collected(attend, params, *samples[1], samples=samples)["['k']"], np.r_[X, X + 1])
+
+
 def test_with_little_memory_an_iterator_is_read_once_for_several_passes(monkeypatch):
     def samples():
         x = X[:4].copy()

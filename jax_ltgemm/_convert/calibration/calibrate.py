@@ -16,10 +16,12 @@ from jax_ltgemm._convert import arguments
 from jax_ltgemm._convert.calibration.observe import observe
 from jax_ltgemm._convert.calibration.samples import Samples, check_concrete
 from jax_ltgemm._convert.calibration.statistics import Tally
-from jax_ltgemm._convert.calibration.targets import Target, find_siblings
+from jax_ltgemm._convert.calibration.targets import Target, check_siblings, find_siblings
 from jax_ltgemm._convert.layout import size
 from jax_ltgemm._convert.matrices import Matrices
 from jax_ltgemm._convert.origins import Origins
+from jax_ltgemm._convert.plan import analyse
+from jax_ltgemm._convert.trace import trace
 from jax_ltgemm._core.axes import ceil_div
 from jax_ltgemm._core.dtypes import F32
 from jax_ltgemm._quantize import gptq
@@ -139,9 +141,13 @@ class _Collector:
         leaders = [run.siblings[0] for run in runs]
 
         def add_sample(totals: Any, firsts: jax.Array, arrays: Any) -> Any:
+            traced = trace(self._fn, structure, arrays, frozenset({0}))
+            analysis = analyse(traced.program, traced.weights)
+            for run in runs:
+                check_siblings(run.siblings, analysis)
             tallies = list(map(Tally.starting_at, (x.matrices for x in leaders), firsts, totals))
             by_name = {name: y for x, y in zip(leaders, tallies, strict=True) for name in x.names}
-            observe(self._fn, structure, arrays, by_name)
+            observe(traced, by_name)
             totals = [tally.close() for tally in tallies]
             return totals, jnp.concatenate([x.are_finite() for x in totals])
 

@@ -5,7 +5,7 @@ product, in a loop or not, its layout says which of its matrices that product ta
 """
 
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
@@ -14,7 +14,6 @@ import numpy as np
 from jax import lax
 
 from jax_ltgemm._convert import values
-from jax_ltgemm._convert.arguments import Structure
 from jax_ltgemm._convert.calibration.statistics import Tally, replicated
 from jax_ltgemm._convert.emit import Emitter
 from jax_ltgemm._convert.equations import Equation
@@ -23,18 +22,12 @@ from jax_ltgemm._convert.plan import Enter, analyse, make_plan
 from jax_ltgemm._convert.policy import Policy
 from jax_ltgemm._convert.products import Multiply
 from jax_ltgemm._convert.sites import Site
-from jax_ltgemm._convert.trace import trace
+from jax_ltgemm._convert.trace import Traced
 from jax_ltgemm._convert.view import View, mesh_axes
 
 
-def observe(
-    fn: Callable[..., Any],
-    structure: Structure,
-    arrays: Sequence[Any],
-    tallies: Mapping[str, Tally],
-) -> None:
+def observe(traced: Traced, tallies: Mapping[str, Tally]) -> None:
     """Emits the call. `tallies` has one for each array to watch, by its name."""
-    traced = trace(fn, structure, arrays, frozenset({0}))
     inputs, weights = list(traced.inputs), list(traced.weights)
     for index, (array, origin) in enumerate(zip(traced.inputs, traced.weights, strict=True)):
         if origin and origin.name in tallies:
@@ -96,7 +89,8 @@ class _Observed:
                 "Calibrate a function without that call, or leave the weight out with `where`."
             )
         if self.is_input:
-            w.tally.add(self.product, w.layout, x, others.get("sizes"))
+            with jax.numpy_dtype_promotion("standard"):  # Indices come in any integer type.
+                w.tally.add(self.product, w.layout, x, others.get("sizes"))
         return self.product(x, values.as_array(w, self.product.w_type, "calibration"), **others)
 
 

@@ -9,6 +9,7 @@ from jax_ltgemm._convert.graph import Node, Value
 from jax_ltgemm._convert.layout import Layout, join, size
 from jax_ltgemm._convert.matrices import Matrices, covers
 from jax_ltgemm._convert.origins import Origins
+from jax_ltgemm._convert.plan import Analysis
 from jax_ltgemm._convert.sites import Site
 from jax_ltgemm._quantize.tiled import Tiled
 
@@ -45,10 +46,24 @@ def find_siblings(targets: Sequence[Target], origins: Origins) -> list[list[Targ
     return list(found.values())
 
 
+def check_siblings(siblings: Sequence[Target], sample: Analysis) -> None:
+    """They were found with the example arguments, and a sample may take another path in Python."""
+    uses = ([use for use in sample.sites if use.origin.name in x.names] for x in siblings)
+    targets = [x._replace(uses=y) for x, y in zip(siblings, uses, strict=True)]
+    first, *others = find_siblings(targets, sample.origins)
+    if others:
+        raise ValueError(
+            f"{first[0].name} and {others[0][0].name} have the same inputs with example_args, but "
+            "not with a sample of calibration. Pass example_args like that sample, with the same "
+            "flags, Python numbers and Nones."
+        )
+
+
 def _describe(use: Site, matrices: Matrices, origins: Origins) -> Hashable:
     """Which inputs a product has, and which rows of which matrices they meet."""
     layout, axes = use.origin.layout, use.weight_axes
-    assert layout
+    if not layout:
+        return use.nodes[0]
     if any(covers(x, y) for axis in axes.free for x in layout.axes()[axis] for y in matrices.stack):
         return use.nodes[0]
 
