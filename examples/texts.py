@@ -25,9 +25,12 @@ def read_tokenizer(folder: Path) -> Any:
 def read_windows(path: Path, tokenizer: Any, window: int) -> np.ndarray:
     """Cuts a file's tokens into rows of `window`, and drops those that fill no row."""
     try:
-        tokens = tokenizer.encode(path.read_text("utf-8-sig")).ids
+        text = path.read_text("utf-8-sig")
     except UnicodeDecodeError as error:
         raise ValueError(f"{path} is not UTF-8 text ({error}). Save it as UTF-8.") from None
+    if "\0" in text:  # Without a byte order mark, English in UTF-16 decodes without an error.
+        raise ValueError(f"{path} is not UTF-8 text (it has null bytes). Save it as UTF-8.")
+    tokens = tokenizer.encode(text).ids
     if len(tokens) < window:
         raise ValueError(f"{path} has {len(tokens)} tokens, fewer than --window.")
     return np.array(tokens[: len(tokens) // window * window], np.int32).reshape(-1, window)
