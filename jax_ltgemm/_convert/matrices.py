@@ -52,6 +52,13 @@ class Matrices(NamedTuple):
     def k(self) -> tuple[Factor, ...]:
         return self.groups[-2]
 
+    def is_contracted_by(self, use: Site) -> bool:
+        """Whether the product sums along `k`."""
+        try:
+            return set(_covered(self.factors, use, use.weight_axes.summed)) == set(self.k)
+        except NoLayout:
+            return False
+
     def arrange(self, w: jax.Array) -> jax.Array:
         """Makes the stack from the weight."""
         w = w.reshape([x.length for x in self.factors])
@@ -122,16 +129,17 @@ def _cut_at_strides(shape: Shape, uses: Sequence[Site]) -> list[Factor]:
     return factors
 
 
+def _covered(factors: Sequence[Factor], use: Site, axes: Sequence[int]) -> list[Factor]:
+    """The factors that these axes of a product's weight step along."""
+    parts = _factors_of(use, axes)
+    return [x for x in factors if any(covers(y, x) for y in parts)]
+
+
 def _assign_axes(factors: Sequence[Factor], uses: Sequence[Site]) -> _Axes:
     """What no product contracts or keeps as columns is stacked: layers, experts and the like."""
-
-    def covered(use: Site, axes: Sequence[int]) -> list[Factor]:
-        parts = _factors_of(use, axes)
-        return [x for x in factors if any(covers(y, x) for y in parts)]
-
-    k, *others = (covered(use, use.weight_axes.summed) for use in uses)
+    k, *others = (_covered(factors, use, use.weight_axes.summed) for use in uses)
     if any(other != k for other in others):
         raise NoLayout("its products contract different axes")
-    free = [covered(use, use.weight_axes.free) for use in uses]
+    free = [_covered(factors, use, use.weight_axes.free) for use in uses]
     n = [x for x in factors if all(x in each for each in free)]
     return _Axes([x for x in factors if x not in k and x not in n], k, n)

@@ -65,6 +65,15 @@ def test_each_format_keeps_its_structure_and_gains_on_other_inputs(format, group
     assert (errors(unseen, w, calibrated) < 0.7 * errors(unseen, w, nearest)).all()
 
 
+def test_a_sample_that_contracts_another_axis_is_refused():
+    def model(w, x, is_transposed):
+        return x @ (w.T if is_transposed else w)
+
+    w, x = jnp.ones((32, 32)), jnp.ones((4, 32))
+    with pytest.raises(ValueError, match=r"contracts other axes of \[0\] than example_args"):
+        quantize(model, w, x, False, format="int4", calibration=[(x, True)])
+
+
 @pytest.mark.parametrize("x64", [False, True])
 def test_strict_promotion_changes_nothing(x64):
     x = correlated(64)

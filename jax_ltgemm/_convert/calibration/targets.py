@@ -50,12 +50,18 @@ def check_siblings(siblings: Sequence[Target], sample: Analysis) -> None:
     """They were found with the example arguments, and a sample may take another path in Python."""
     uses = ([use for use in sample.sites if use.origin.name in x.names] for x in siblings)
     targets = [x._replace(uses=y) for x, y in zip(siblings, uses, strict=True)]
+    remedy = "Pass example_args like that sample, with the same flags, Python numbers and Nones."
+    for target in targets:
+        if not all(map(target.matrices.is_contracted_by, target.uses)):
+            raise ValueError(
+                f"A sample of calibration contracts other axes of {target.name} than example_args "
+                f"does. {remedy}"
+            )
     first, *others = find_siblings(targets, sample.origins)
     if others:
         raise ValueError(
             f"{first[0].name} and {others[0][0].name} have the same inputs with example_args, but "
-            "not with a sample of calibration. Pass example_args like that sample, with the same "
-            "flags, Python numbers and Nones."
+            f"not with a sample of calibration. {remedy}"
         )
 
 
