@@ -102,7 +102,7 @@ def run_layers(
 ) -> tuple[jax.Array, list[Cache]]:
     """`tokens` and `positions` are [sequences, length]."""
     frequencies = jnp.array(config.frequencies, jnp.float32)
-    angles = positions[:, :, None, None] * frequencies[None, None, None]
+    angles = positions[:, :, None, None].astype(jnp.float32) * frequencies[None, None, None]
     cos, sin = jnp.cos(angles), jnp.sin(angles)
     x, caches = params["model.embed_tokens.weight"][tokens].astype(config.dtype), []
     for index in range(config.layers):

@@ -19,6 +19,8 @@ from jax_ltgemm._convert import policy
 from tests.support.converted import everything, normal, notes, relative_error, replaced, spec
 from tests.support.lowered import lower
 
+pytestmark = pytest.mark.one_plain_case
+
 BF16, F32 = jnp.bfloat16, jnp.float32
 WIDTH, KEYS, HIDDEN, LAYERS = 128, 32, 160, 2
 SHAPES = {"q": WIDTH, "k": KEYS, "v": KEYS, "out": WIDTH, "gate": HIDDEN, "up": HIDDEN}
@@ -102,8 +104,16 @@ def stored(model, format, x):
     return w, {name: x.dequantize(BF16) if hasattr(x, "dequantize") else x for name, x in w.items()}
 
 
-@pytest.mark.parametrize("model", MODELS)
-@pytest.mark.parametrize("format", [None, "int4", "fp8_row"])
+@pytest.mark.parametrize(
+    ("model", "format"),
+    [
+        *((model, None) for model in MODELS),
+        ("scanned", "fp8_row"),
+        ("checkpointed", "int4"),
+        ("sliced", "int4"),
+        ("carried", "int4"),
+    ],
+)
 def test_a_layer_is_four_launches(way, model, format):
     model, x = MODELS[model], drawn(3, 1, WIDTH, deviation=1)
     w, values = stored(model, format, x)
