@@ -1,5 +1,5 @@
 // The FFI handler of the weight-only product, which is the host side of `kernels/few_rows.cu` and
-// `kernels/many_rows.cu`. `jax_ltgemm/_backends/weight_only.py` documents its buffers and
+// `kernels/many_rows.cu`. `jax_ltgemm/_backends/weight_only_call.py` documents its buffers and
 // attributes.
 #pragma once
 
