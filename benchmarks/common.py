@@ -1,9 +1,10 @@
-"""What the benchmarks of our own kernels share: random arrays, checks, timing and profiles."""
+"""What the benchmarks share: random arrays, compiling, checks, timing and profiles."""
 
 import functools
 import statistics
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -21,8 +22,31 @@ def normal(seed: int, shape: tuple[int, ...], deviation: float = 1.0) -> jax.Arr
     return jax.random.normal(jax.random.key(seed, impl="rbg"), shape, BF16) * deviation
 
 
-def jitted(function: Callable[..., Any], *arguments: Any) -> Contestant:
-    return Contestant(functools.partial(jax.jit(function), *arguments), jax.block_until_ready)
+class Memory(NamedTuple):
+    """The bytes in XLA's plan. The peak has the arguments and the results too."""
+
+    peak: int
+    temporaries: int
+
+
+def compile_all(
+    programs: Mapping[str, tuple[Any, ...]],
+) -> tuple[dict[str, Contestant], dict[str, Memory]]:
+    """Each program is a function and its arguments. They are compiled side by side."""
+    with ThreadPoolExecutor() as pool:
+        futures = {
+            name: pool.submit(jax.jit(function).lower(*arguments).compile)
+            for name, (function, *arguments) in programs.items()
+        }
+    contestants, memory = {}, {}
+    for name, (_, *arguments) in programs.items():
+        compiled: Any = futures[name].result()
+        start = functools.partial(compiled, *arguments)
+        contestants[name] = Contestant(start, jax.block_until_ready)
+        plan = compiled.memory_analysis()
+        outside = plan.argument_size_in_bytes + plan.output_size_in_bytes
+        memory[name] = Memory(outside + plan.temp_size_in_bytes, plan.temp_size_in_bytes)
+    return contestants, memory
 
 
 def check(name: str, got: jax.Array, want: np.ndarray, tolerance: float) -> None:

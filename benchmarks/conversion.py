@@ -14,7 +14,7 @@ import numpy as np
 
 import jax_ltgemm as lt
 from benchmarks import language_models, models
-from benchmarks.common import check, jitted, medians, normal, profile_rows
+from benchmarks.common import check, compile_all, medians, normal, profile_rows
 from benchmarks.contestants import Contestant
 from benchmarks.races import BF16, F32
 from benchmarks.report import against_target
@@ -73,9 +73,9 @@ def dense_rows(m: int, n: int, k: int) -> Iterator[str]:
         "XLA": functools.partial(in_flax, model.apply),
         "`linear`": lambda w, bias, x: lt.linear(x, w, bias, activation="gelu"),
     }
-    steps = {
-        name: jitted(lambda xs, f=f: [f(*x) for x in xs], inputs) for name, f in layers.items()
-    }
+    steps, _ = compile_all(
+        {name: (lambda xs, f=f: [f(*x) for x in xs], inputs) for name, f in layers.items()}
+    )
     check("Dense under convert", steps["ours"].start()[0], _results(steps["XLA"])[0], 0.01)
     times = medians(steps, rounds=21)
     title = f"Flax's Dense and GELU, {m} x {n} x {k} | {times['ours'] / len(inputs):.1f}"
@@ -92,7 +92,9 @@ def training_rows(
     plain = functools.partial(_layer, language_models.attend)
     layers = {"XLA": plain} | {str(recipe): lt.convert(plain, recipe) for recipe in targets}
     layers |= {f"unfused {x}": lt.convert(plain, x, fuse=False) for x in targets if x}
-    steps = {name: jitted(functools.partial(_step, f), *arguments) for name, f in layers.items()}
+    steps, _ = compile_all(
+        {name: (functools.partial(_step, f), *arguments) for name, f in layers.items()}
+    )
     wanted = _results(steps["XLA"])
     for recipe in targets:
         # A product of e5m2 and e4m3 is 6% off, and the errors of products in a row add in squares.

@@ -10,7 +10,7 @@ import numpy as np
 
 import jax_ltgemm as lt
 from benchmarks import models
-from benchmarks.common import check, jitted, medians, normal, profile_rows
+from benchmarks.common import check, compile_all, medians, normal, profile_rows
 from benchmarks.contestants import Contestant
 from benchmarks.races import F32, FAST
 from benchmarks.report import against_target
@@ -71,16 +71,17 @@ def _product_row(
     x, w, g = normal(0, (m, k)), normal(1, (groups, k, n), k**-0.5), normal(2, (m, n))
     ours = functools.partial(lt.ragged_dot, group_sizes=sizes, implementation="cuda")
     fp8 = functools.partial(ours, transpose_rhs=True, precision=FAST)
-    contestants = {
-        "dense": jitted(jnp.dot, x, w[0]),
-        "forward": jitted(ours, x, w),
-        "dense step": jitted(functools.partial(_step, jnp.dot), g, x, w[0]),
-        "step": jitted(functools.partial(_step, ours), g, x, w),
+    programs: dict[str, tuple[Any, ...]] = {
+        "dense": (jnp.dot, x, w[0]),
+        "forward": (ours, x, w),
+        "dense step": (functools.partial(_step, jnp.dot), g, x, w[0]),
+        "step": (functools.partial(_step, ours), g, x, w),
     }
     if current_device().has_fp8:
-        contestants["rows"] = jitted(fp8, *(lt.quantize(y, block=(1, -1)) for y in (x, w.mT)))
+        programs["rows"] = fp8, *(lt.quantize(y, block=(1, -1)) for y in (x, w.mT))
         in_blocks = lt.quantize(x, block=(1, 128)), lt.quantize(w.mT, block=(128, 128))
-        contestants["blocks"] = jitted(fp8, *in_blocks)
+        programs["blocks"] = fp8, *in_blocks
+    contestants, _ = compile_all(programs)
     if with_torch:
         contestants["torch"] = _in_torch(x, w, sizes)
 
@@ -120,19 +121,8 @@ def _layer_rows(
     many_rows = (normal(seed, (tokens * top, width)) for seed in (6, 7))
     programs = {"dense": (dense, *many_rows, *(w[0] for w in arrays[2:]))}
     programs |= {str(x): (functools.partial(ours, x), g, experts, *arrays) for x in targets}
-    contestants, mib = {}, {}
-    for key, (function, *arguments) in programs.items():
-        compiled = jax.jit(function).lower(*arguments).compile()
-        contestants[key] = Contestant(
-            functools.partial(compiled, *arguments), jax.block_until_ready
-        )
-        memory = compiled.memory_analysis()
-        sizes = (
-            memory.argument_size_in_bytes,
-            memory.output_size_in_bytes,
-            memory.temp_size_in_bytes,
-        )
-        mib[key] = sum(sizes) / 2**20
+    contestants, memory = compile_all(programs)
+    mib = {key: each.peak / 2**20 for key, each in memory.items()}
     want = last_token(experts, *arrays)
     for recipe in targets:
         check(name, warm_up(contestants[str(recipe)])[0][-1], want, 0.1 if recipe else 0.01)
@@ -150,9 +140,8 @@ def _layer_rows(
 def _decoding_rows(shape: tuple[int, ...], target: float, profile: bool) -> Iterator[str]:
     """The peer is the time that it takes to read the chosen experts."""
     experts, (x, weights, *matrices) = random_layer(_DECODED_TOKENS, *shape)
-    contestant = jitted(
-        functools.partial(lt.moe, implementation="cuda"), x, experts, weights, *matrices
-    )
+    moe = functools.partial(lt.moe, implementation="cuda")
+    contestant = compile_all({"ours": (moe, x, experts, weights, *matrices)})[0]["ours"]
     check("decoding", warm_up(contestant)[-1], last_token(experts, x, weights, *matrices), 0.01)
     time = medians({"ours": contestant}, _ROUNDS)["ours"]
     reading = len(np.unique(experts)) * sum(w[0].nbytes for w in matrices) / _BYTES_PER_MICROSECOND
@@ -166,7 +155,7 @@ def _gated_row(tokens: int, width: int, hidden: int, target: float | None) -> st
     _, (x, _, *stacks) = random_layer(tokens, 1, 1, width, hidden)
     arrays = x, *(stack[0] for stack in stacks)
     spellings = {"XLA": functools.partial(models.swiglu, jnp.dot), "ours": lt.gated_mlp}
-    contestants = {name: jitted(function, *arrays) for name, function in spellings.items()}
+    contestants, _ = compile_all({name: (f, *arrays) for name, f in spellings.items()})
     want = last_token(np.zeros((1, 1), int), x, np.ones((1, 1)), *stacks)
     check("gated_mlp", warm_up(contestants["ours"])[-1], want, 0.01)
     times, fused = (

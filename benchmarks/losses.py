@@ -1,6 +1,5 @@
 """`linear_cross_entropy` with its gradients, against a product and optax's loss in XLA."""
 
-import concurrent.futures
 import functools
 from collections.abc import Collection, Iterator
 from typing import Any
@@ -9,8 +8,7 @@ import jax
 import optax
 
 import jax_ltgemm as lt
-from benchmarks.common import medians, normal, profile_rows
-from benchmarks.contestants import Contestant
+from benchmarks.common import compile_all, medians, normal, profile_rows
 from benchmarks.races import F32
 from benchmarks.report import against_target
 from benchmarks.training import worst_error
@@ -44,20 +42,16 @@ def rows(
         "Whole": _fused,
         f"`chunk_size={chunk}`": functools.partial(_fused, chunk_size=chunk),
     }
-    lowered = [jax.jit(jax.value_and_grad(f, (0, 1))).lower(*arguments) for f in losses.values()]
-    with concurrent.futures.ThreadPoolExecutor() as pool:
-        compiled = dict(zip(losses, pool.map(lambda each: each.compile(), lowered), strict=True))
-    steps = {
-        name: Contestant(functools.partial(step, *arguments), jax.block_until_ready)
-        for name, step in compiled.items()
-    }
+    steps, plans = compile_all(
+        {name: (jax.value_and_grad(f, (0, 1)), *arguments) for name, f in losses.items()}
+    )
     want = jax.tree.leaves(steps["XLA"].start())
     for name, step in steps.items():
         if not (error := worst_error(jax.tree.leaves(step.start()), want)) <= 0.01:
             raise AssertionError(f"{name} at {width} x {classes} is {error:.1e} away from XLA")
 
     times = medians(steps)
-    memory = {name: x.memory_analysis().temp_size_in_bytes for name, x in compiled.items()}  # type: ignore[union-attr]
+    memory = {name: plan.temporaries for name, plan in plans.items()}
     for name, target in zip(losses, (None, None, *targets), strict=True):
         speedup = against_target(times["XLA"] / times[name], target)
         sizes = f"{memory[name] / 2**20:.0f} | {memory[name] / memory['XLA']:.2f}"

@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Callable, Collection, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
@@ -11,7 +10,7 @@ import numpy as np
 
 import jax_ltgemm as lt
 from benchmarks import experts
-from benchmarks.common import check, jitted, medians, normal, profile_rows
+from benchmarks.common import check, compile_all, medians, normal, profile_rows
 from benchmarks.contestants import Contestant
 from benchmarks.models import HIDDEN, WIDTH
 from benchmarks.races import BF16, F32
@@ -104,7 +103,7 @@ def _time_products(
             outs = [*outs, product(x, w)]
         return outs
 
-    contestants = _compile_all(
+    contestants, _ = compile_all(
         {
             name: (functools.partial(all_copies, f), x, *ws[:copies])
             for name, (f, ws) in programs.items()
@@ -152,10 +151,8 @@ def _tinygemm(x: jax.Array, n: int) -> Contestant:
 def _moe_rows(profile: bool) -> Iterator[str]:
     chosen, (x, weights, *wide) = experts.random_layer(32, *experts.LAYERS["Qwen3"][0][1:])
     stored = [FORMATS["uint4"](w) for w in wide]
-    contestants = {
-        name: jitted(lt.moe, x, chosen, weights, *ws)
-        for name, ws in (("wide", wide), ("uint4", stored))
-    }
+    layer = lt.moe, x, chosen, weights
+    contestants, _ = compile_all({"wide": (*layer, *wide), "uint4": (*layer, *stored)})
     want = experts.last_token(chosen, x, weights, *map(_dequantize, stored))
     check("moe", warm_up(contestants["uint4"])[-1], want, 0.01)
     times = medians(contestants)
@@ -163,14 +160,3 @@ def _moe_rows(profile: bool) -> Iterator[str]:
     yield f"| uint4 | {times['uint4']:.0f} | {speedup} | |"
     if profile:
         yield from profile_rows(contestants["uint4"])
-
-
-def _compile_all(programs: dict[str, tuple[Any, ...]]) -> dict[str, Contestant]:
-    """Each program is a function and its arguments. They are compiled side by side."""
-    lowered = [jax.jit(function).lower(*arguments) for function, *arguments in programs.values()]
-    with ThreadPoolExecutor() as pool:
-        compiled = pool.map(lambda each: each.compile(), lowered)
-    return {
-        name: Contestant(functools.partial(function, *programs[name][1:]), jax.block_until_ready)
-        for name, function in zip(programs, compiled, strict=True)
-    }

@@ -4,14 +4,13 @@ import dataclasses
 import functools
 import math
 import statistics
-from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from benchmarks import kernels
-from benchmarks.contestants import Contestant
+from benchmarks.common import compile_all
 from benchmarks.data import normal
 from benchmarks.races import BF16, F32
 from benchmarks.steps import FLAX, XLA, Layer, Step
@@ -34,27 +33,20 @@ def run(step: Step, rounds: int, seconds: float, profile: bool) -> StepResult:
     x, *weights = (normal(shape, BF16, seed) for seed, shape in enumerate(step.shapes, start=1))
     inputs = [x, *(weight / math.sqrt(len(weight)) for weight in weights)]
     cotangent = normal(jax.eval_shape(step.xla, *inputs).shape, BF16, 0)
-    contestants, peak_bytes = {}, {}
-
-    def enter(name: str, layer: Layer, arguments: list[Any]) -> Callable[..., Any]:
-        jitted = jax.jit(functools.partial(_passes, layer, step.apart))
-        passes = jitted.lower(cotangent, arguments).compile()
-        start = functools.partial(passes, cotangent, arguments)
-        contestants[name] = Contestant(start, jax.block_until_ready)
-        memory = passes.memory_analysis()
-        sizes = memory.argument_size_in_bytes, memory.output_size_in_bytes
-        peak_bytes[name] = sum(sizes) + memory.temp_size_in_bytes
-        return passes
-
-    enter(XLA, step.xla, inputs)
-    for name, entry in step.ours.items():
-        enter(name, entry.layer, inputs)
+    layers = {XLA: step.xla} | {name: entry.layer for name, entry in step.ours.items()}
+    arguments = dict.fromkeys(layers, inputs)
     if step.flax:
-        # Flax's scales come from earlier steps, and each product's depend on those before it.
-        arguments = [*inputs, jax.jit(step.flax.init)(jax.random.key(0), *inputs)]
-        passes = enter(FLAX, lambda *args: step.flax.apply(args[-1], *args[:-1]), arguments)
-        for _ in range(10):
-            arguments[-1] = passes(cotangent, arguments)[-1]
+        layers[FLAX] = lambda *args: step.flax.apply(args[-1], *args[:-1])
+        arguments[FLAX] = [*inputs, jax.jit(step.flax.init)(jax.random.key(0), *inputs)]
+    contestants, memory = compile_all(
+        {
+            name: (functools.partial(_passes, layer, step.apart), cotangent, arguments[name])
+            for name, layer in layers.items()
+        }
+    )
+    # Flax's scales come from earlier steps, and each product's depend on those before it.
+    for _ in range(10 if step.flax else 0):
+        arguments[FLAX][-1] = contestants[FLAX].start()[-1]
 
     want, errors = warm_up(contestants[XLA]), {}
     for name in contestants.keys() - {XLA}:
@@ -63,6 +55,7 @@ def run(step: Step, rounds: int, seconds: float, profile: bool) -> StepResult:
             raise AssertionError(f"{name} at {step.name} is {errors[name]:.1e} away from XLA")
     microseconds = take_turns(contestants, rounds, seconds)
     profiles = {name: kernels.profile(each) for name, each in contestants.items() if profile}
+    peak_bytes = {name: each.peak for name, each in memory.items()}
     return StepResult(step, microseconds, peak_bytes, errors, profiles)
 
 

@@ -1,12 +1,15 @@
 """The benchmarks import, their command line works, and tiny models race on the CPU."""
 
 import dataclasses
+import functools
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 import pytest
 
 import jax_ltgemm as lt
-from benchmarks import calibration, kernels, whole_steps
+from benchmarks import calibration, kernels, models, steps, training, whole_steps
 from benchmarks.__main__ import PARTS, main
 from benchmarks.language_models import Gpt2, Llama
 
@@ -62,6 +65,20 @@ def test_each_model_lowers_for_cuda_at_its_full_width(case):
     records = lt.explain(jax.grad(whole_steps.losses(model)["fp8_tensor"]), params, tokens)
     in_fp8 = [x.implementation for x in records if x.dtypes[0].startswith("float8")]
     assert len(in_fp8) >= 12 and set(in_fp8) == {"cublaslt"}
+
+
+def test_a_layer_races_flax_once_its_scales_have_settled(on_the_cpu, monkeypatch):
+    """The operands are so large that FP8 would clip them under Flax's first scales."""
+    rng = np.random.default_rng(0)
+    monkeypatch.setattr(
+        training, "normal", lambda shape, dtype, _: jnp.asarray(rng.normal(0, 2e3, shape), dtype)
+    )
+    xla, ours = (functools.partial(models.linear, f) for f in (jnp.dot, lt.linear))
+    entries, flax = {"ours": steps.Entry(ours, {})}, steps._FlaxFp8(models.linear)
+    step = steps.Step("Tiny", [(32, 16), (16, 48)], xla, entries, flax, tolerance=0.1)
+    result = training.run(step, rounds=1, seconds=0, profile=False)
+    assert result.errors["ours"] < 0.01 < result.errors[steps.FLAX]
+    assert result.peak_bytes["ours"] >= 4 * (32 * 16 + 16 * 48 + 32 * 48)
 
 
 def test_calibration_is_timed_and_checked(on_the_cpu):
