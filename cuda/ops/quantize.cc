@@ -69,6 +69,8 @@ quantizer::Copy CheckedCopy(const QuantizerCall& call, const QuantizerCall::Copy
   Require(data.rank == 3 && data.type->bytes == 1 && data.dims[0] == count && data.rows() == rows &&
               data.columns() >= length && CountTiles(data.columns()) == CountTiles(length),
           "result does not fit its input");
+  Require(data.type->name == "int8" || TargetCapability() >= 89,
+          "FP8 needs a newer GPU. Lower the program on this machine");
   return {static_cast<unsigned char*>(data.pointer), scales, data.columns()};
 }
 

@@ -11,6 +11,7 @@ import jax_ltgemm as lt
 from jax_ltgemm._backends import devices
 from tests.support import fp8_oracle
 from tests.support import grouped_oracle as oracle
+from tests.support.choices import run_python
 from tests.support.grouped_training import problem, step
 from tests.support.lowered import lower, spec
 from tests.support.oracle import BF16, E4M3, F32, I32, wide
@@ -168,3 +169,17 @@ def test_its_buffers_give_a_dense_step_with_a_residual(way, gpu, recipe):
 def test_an_unknown_gpu_is_refused(gpu):
     with pytest.raises(ValueError, match=r"JAX_LTGEMM_AS_GPU must be one of sm_80, .*'sm_90a'"):
         lt.explain(*grouped(256))
+
+
+PLANNED_FOR_AN_H100 = """
+import jax, jax_ltgemm as lt
+from jax_ltgemm._backends import devices
+devices.current_device = lambda: devices.ASSUMED_H100
+jax.block_until_ready(jax.jit(lt.quantize)(jax.numpy.ones((1024, 1024), "bfloat16")))
+"""
+
+
+@pytest.mark.gpu
+def test_an_fp8_program_from_a_newer_gpu_says_what_to_do():
+    error = run_python("-c", PLANNED_FOR_AN_H100, JAX_LTGEMM_AS_GPU="sm_80").stderr
+    assert "FP8 needs a newer GPU. Lower the program on this machine" in error
