@@ -19,6 +19,7 @@ import jax_ltgemm as lt
 from jax_ltgemm._convert import policy
 from tests.support.converted import everything, normal, notes, relative_error, replaced, spec
 from tests.support.lowered import lower
+from tests.support.other_gpus import is_hopper
 
 pytestmark = pytest.mark.one_plain_case
 
@@ -256,7 +257,6 @@ SIBLINGS = {
 }
 
 
-@pytest.mark.hopper
 @pytest.mark.parametrize("name", SIBLINGS)
 def test_siblings(way, name):
     (model, counts), x = SIBLINGS[name], drawn(3, WIDTH, deviation=1)
@@ -264,10 +264,10 @@ def test_siblings(way, name):
     found, want = lt.convert(model)(w, x), model(w, x)
     assert jax.eval_shape(lambda: found) == jax.eval_shape(lambda: want)
     assert relative_error(found, want) < 0.01
-    assert [n // KEYS for n, _ in launches(lt.convert(model), w, x)] == counts
+    if is_hopper():  # Only there are plain weights joined.
+        assert [n // KEYS for n, _ in launches(lt.convert(model), w, x)] == counts
 
 
-@pytest.mark.hopper
 @pytest.mark.parametrize("format", [None, "int4"])
 def test_heads_are_summed_in_the_order_of_the_weight(way, format):
     def model(w, x):
@@ -279,7 +279,8 @@ def test_heads_are_summed_in_the_order_of_the_weight(way, format):
         w = lt.quantize_weights(model, w, x, format=format, where=everything)
         values = w.dequantize(BF16)
     assert relative_error(lt.convert(model)(w, x), model(values, x)) < 0.01
-    assert launches(lt.convert(model), w, x) == [(WIDTH, ("c",))]
+    if format or is_hopper():
+        assert launches(lt.convert(model), w, x) == [(WIDTH, ("c",))]
 
 
 def test_an_inner_convert_leaves_frozen_weights_to_the_outer():
@@ -353,7 +354,6 @@ NEAR_MISSES = {
 }
 
 
-@pytest.mark.hopper
 @pytest.mark.parametrize("name", NORMS | NEAR_MISSES)
 @pytest.mark.parametrize(
     "way", ["emulated", pytest.param("cublaslt", marks=pytest.mark.gpu)], indirect=True
@@ -367,7 +367,8 @@ def test_norms(way, name):
     x = drawn(2, 2, WIDTH, deviation=1) * np.array([[[1], [2]], [[4], [0.5]]], BF16)
     with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
         assert relative_error(lt.convert(model)(w, x)[0], model(w, x)[0]) < 0.015
-        assert launches(lt.convert(model), w, x) == [(KEYS, ("rms_norm",) * (name in NORMS))]
+        if is_hopper():
+            assert launches(lt.convert(model), w, x) == [(KEYS, ("rms_norm",) * (name in NORMS))]
 
 
 def test_a_gain_from_within_another_launch(way):
