@@ -81,12 +81,12 @@ nb::dict HandlerCapsules() {
 
 nb::bytes CompileKernel(const std::string& name, const Macros& macros,
                         const std::string& architecture, const std::optional<std::string>& text) {
-  std::string cubin;
+  std::string code;
   {
     const nb::gil_scoped_release unlocked;
-    cubin = Compile(text ? Source{name, *text} : EmbeddedSource(name), macros, architecture);
+    code = Compile(text ? Source{name, *text} : EmbeddedSource(name), macros, architecture);
   }
-  return nb::bytes(cubin.data(), cubin.size());
+  return nb::bytes(code.data(), code.size());
 }
 
 }  // namespace

@@ -29,7 +29,7 @@ def handlers() -> dict[str, object]:
 def compile_kernel(
     source_name: str, macros: Sequence[str], architecture: str, text: str | None = None
 ) -> bytes:
-    """Compiles a kernel to a cubin, through the same caches as a launch. It needs no GPU.
+    """Compiles a kernel to a cubin or PTX, through the same caches as a launch. It needs no GPU.
 
     Args:
         source_name: A file of `cuda/kernels/`, such as "quantize.cu".

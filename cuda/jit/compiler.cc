@@ -28,8 +28,8 @@ constexpr struct EmbeddedFile {
 
 struct Cache {
   struct Entry {
-    std::mutex mutex;   // Held while compiling, so that several GPUs share one compilation.
-    std::string cubin;  // Empty until it is compiled, and constant from then on.
+    std::mutex mutex;  // Held while compiling, so that several GPUs share one compilation.
+    std::string code;  // A cubin or PTX. Empty until it is compiled, and constant from then on.
   };
   std::mutex mutex;  // Guards only the map.
   std::map<std::string, Entry> entries;
@@ -100,7 +100,7 @@ std::string RunNvrtc(const Source& source, const Macros& macros, const std::stri
   return cubin;
 }
 
-// Everything that the cubin depends on. Each part follows its length, so none can run into another.
+// Everything that the code depends on. Each part follows its length, so none can run into another.
 std::string MakeKey(const Source& source, const Options& options) {
   std::string key;
   auto add = [&](const std::string& part) { key += std::to_string(part.size()) + ":" + part; };
@@ -133,12 +133,12 @@ const std::string& Compile(const Source& source, const Macros& macros,
   map_lock.unlock();
 
   const std::lock_guard entry_lock(entry.mutex);
-  if (entry.cubin.empty()) entry.cubin = ReadFromDiskCache(key);
-  if (entry.cubin.empty()) {
-    entry.cubin = RunNvrtc(source, macros, architecture);
-    WriteToDiskCache(key, entry.cubin);
+  if (entry.code.empty()) entry.code = ReadFromDiskCache(key);
+  if (entry.code.empty()) {
+    entry.code = RunNvrtc(source, macros, architecture);
+    WriteToDiskCache(key, entry.code);
   }
-  return entry.cubin;
+  return entry.code;
 }
 
 std::string CheckCompiler(const std::string& architecture) try {

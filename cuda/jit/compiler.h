@@ -19,7 +19,7 @@ Source EmbeddedSource(const std::string& name);
 
 // The cubin for an architecture such as "sm_90" or "sm_90a", or the PTX for one such as
 // "compute_80". It comes from memory, from the disk cache or from NVRTC, and lives as long as the
-// process. A thread waits only for another that is compiling the very same cubin.
+// process. A thread waits only for another that is compiling the very same code.
 const std::string& Compile(const Source& source, const Macros& macros,
                            const std::string& architecture);
 

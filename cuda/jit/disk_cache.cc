@@ -27,8 +27,8 @@ std::string Hash(const std::string& bytes) {
 
 // An entry holds its whole key, so neither a hash collision nor a renamed file can give the wrong
 // kernel.
-std::string Encode(const std::string& key, const std::string& cubin) {
-  return Hash(cubin) + key + cubin;
+std::string Encode(const std::string& key, const std::string& code) {
+  return Hash(code) + key + code;
 }
 
 // The entry's path, or "" if the cache is off.
@@ -59,12 +59,12 @@ std::string ReadFile(const std::string& path) {
 std::string ReadFromDiskCache(const std::string& key) {
   const std::string entry = ReadFile(PathOf(key));
   if (entry.size() <= kHashLength + key.size()) return "";
-  const std::string cubin = entry.substr(kHashLength + key.size());
-  return entry == Encode(key, cubin) ? cubin : "";
+  const std::string code = entry.substr(kHashLength + key.size());
+  return entry == Encode(key, code) ? code : "";
 }
 
-void WriteToDiskCache(const std::string& key, const std::string& cubin) {
-  const std::string path = PathOf(key), entry = Encode(key, cubin);
+void WriteToDiskCache(const std::string& key, const std::string& code) {
+  const std::string path = PathOf(key), entry = Encode(key, code);
   if (path.empty()) return;
   // Entries are code that will run on the GPU, so new directories and files are private.
   for (size_t end = path.find('/', 1); end != path.npos; end = path.find('/', end + 1)) {

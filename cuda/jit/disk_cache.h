@@ -9,9 +9,9 @@
 
 namespace ltgemm {
 
-// The cubin that was stored under exactly this key, or "" if there is none.
+// The code that was stored under exactly this key, or "" if there is none.
 std::string ReadFromDiskCache(const std::string& key);
 
-void WriteToDiskCache(const std::string& key, const std::string& cubin);
+void WriteToDiskCache(const std::string& key, const std::string& code);
 
 }  // namespace ltgemm

@@ -230,4 +230,5 @@ GROUPED = Kernel(
     obstacle=obstacle,
     why_slower=why_slower,
     run=run,
+    repays_widening=True,
 )

@@ -30,6 +30,7 @@ class Kernel:
         takes_groups: The last three get the grouped form `mk,ekn->mn`, even of a dense product,
             which has no `bounds` if it is one group. Otherwise it is given only dense products.
         adds_c: In that form, it also takes a dense product's `c`, if `beta` is 1.
+        repays_widening: It gains enough over the loop to widen every group's frozen weight for it.
         implementations: The values of `implementation`, besides `None`, that allow it.
     """
 
@@ -40,6 +41,7 @@ class Kernel:
     run: Callable[[Problem, Operands, Device], Emitted]
     takes_groups: bool = True
     adds_c: bool = False
+    repays_widening: bool = False
     implementations: tuple[Implementation, ...] = ("cuda",)
 
     def refusal(self, problem: Problem, operands: Operands, device: Device) -> str | None:

@@ -1,4 +1,4 @@
-"""Which products the grouped kernel for GPUs other than Hopper takes. `grouped.py` calls it."""
+"""Which products the grouped kernel for GPUs other than Hopper takes. It runs as Hopper's does."""
 
 from jax_ltgemm._backends import grouped
 from jax_ltgemm._backends.devices import Device

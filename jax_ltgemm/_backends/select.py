@@ -68,12 +68,13 @@ def _should_widen(problem: Problem, operands: Operands, device: Device | None) -
         return False
     if "bounds" not in operands:
         return True
-    # The loop over tiles widens only the matrices that have rows. So a whole stack is widened only
-    # for Hopper's kernel, and not for the few rows that `convert` gives to a layer of a scan.
+    # The loop over tiles widens only the matrices that have rows. So a whole stack is not widened
+    # for the few rows that `convert` gives to a layer of a scan.
     if has_few_rows(operands["a"].length("m"), group_count(operands)):
         return False
     plain = dataclasses.replace(problem, weight_only=False), subset(operands, "a", "b", "bounds")
-    return GROUPED in _offered(*plain, device) and not GROUPED.refusal(*plain, device)
+    offered = _offered(*plain, device)
+    return any(kernel.repays_widening and not kernel.refusal(*plain, device) for kernel in offered)
 
 
 def _meets_int8_fault(problem: Problem, operands: Operands, device: Device | None) -> bool:

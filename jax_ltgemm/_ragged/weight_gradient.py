@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jax_ltgemm._backends import devices, ffi, portable
+from jax_ltgemm._backends import devices, ffi, grouped
 from jax_ltgemm._backends.kernel import Emitted
 from jax_ltgemm._backends.record import Record
 from jax_ltgemm._backends.schedules import schedule
@@ -36,8 +36,8 @@ def has_a_kernel(problem: Problem, operands: Operands) -> bool:
     if not has_ragged_k(problem) or problem.implementation not in (None, "cuda"):
         return False
     in_fp8 = dataclasses.replace(problem, dtypes=(E4M3, E4M3), precision=lax.Precision.DEFAULT)
-    # Hopper meets the portable kernel's demands, and its own kernel makes no others here.
-    return not portable.obstacle(in_fp8, operands, devices.current_device())
+    device = devices.current_device()
+    return device.has_fp8 and not grouped.obstacle(in_fp8, operands, device)
 
 
 def why_not_in_fp8(recipe: Recipe, problem: Problem, operands: Operands) -> str:
