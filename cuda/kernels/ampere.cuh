@@ -23,11 +23,11 @@ __device__ inline void StartCopy(Address to, const char* from, bool exists) {
 // Makes a batch of this thread's copies since the last call.
 __device__ inline void EndCopies() { asm volatile("cp.async.commit_group;"); }
 
-// Waits until all but the last `kPending` batches have arrived, for every thread of the block. The
-// warps may call this from different places.
-template <int kPending>
+// Waits until all but the last `kPending` batches have arrived, for all `kThreads` of the block.
+// Whole warps may call this from different places, as the barrier counts threads.
+template <int kPending, int kThreads>
 __device__ void WaitForCopies() {
-  asm volatile("cp.async.wait_group %0; barrier.sync 0;" ::"n"(kPending) : "memory");
+  asm volatile("cp.async.wait_group %0; bar.sync 0, %1;" ::"n"(kPending), "n"(kThreads) : "memory");
 }
 
 // A rectangle of a matrix in shared memory. The 16-byte pieces of each row are permuted, so that
@@ -153,6 +153,20 @@ __device__ void MultiplyAndAdd(const Fragment& left, const unsigned* right, Sum*
   if constexpr (kA == e4m3 && kB == e5m2) AMPERE_MULTIPLY("m16n8k32", "f32.e4m3.e5m2.f32", "+f");
   if constexpr (kA == e5m2 && kB == e4m3) AMPERE_MULTIPLY("m16n8k32", "f32.e5m2.e4m3.f32", "+f");
   if constexpr (kA == e5m2 && kB == e5m2) AMPERE_MULTIPLY("m16n8k32", "f32.e5m2.e5m2.f32", "+f");
+}
+
+// Hopper and data-centre Blackwell have FP8 only in newer instructions. There ptxas would turn each
+// FP8 multiply into two of float16 and an addition, with more registers than a kernel has to spare.
+// So a kernel makes those two itself, one for each half of a register's bytes.
+template <Type kType>
+constexpr bool kIsWidened =
+    (kType == e4m3 || kType == e5m2) && 900 <= __CUDA_ARCH__ && __CUDA_ARCH__ < 1200;
+
+// This permutes K, which does no harm as long as both operands agree.
+template <Type kType>
+__device__ void WidenHalf(const Fragment& from, int half, Fragment& to) {
+#pragma unroll
+  for (int i = 0; i < 4; ++i) to[i] = WidenFp8<kType>(from[i] >> 16 * half);
 }
 
 }  // namespace ampere

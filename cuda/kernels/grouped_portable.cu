@@ -127,13 +127,30 @@ class Operand {
 struct Fragments {
   Fragment a[kStrips], b[kWarpColumns / 16];
 
-  // It winds through the rows, so that each multiply shares an operand with the one before.
   __device__ void MultiplyInto(Totals& totals) const {
+    if constexpr (kIsWidened<A_TYPE>) {
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        Fragments wide;
+#pragma unroll
+        for (int i = 0; i < kStrips; ++i) WidenHalf<A_TYPE>(a[i], half, wide.a[i]);
+#pragma unroll
+        for (int i = 0; i < kWarpColumns / 16; ++i) WidenHalf<B_TYPE>(b[i], half, wide.b[i]);
+        wide.MultiplyAs<f16, f16>(totals);
+      }
+    } else {
+      MultiplyAs<A_TYPE, B_TYPE>(totals);
+    }
+  }
+
+ private:
+  // It winds through the rows, so that each multiply shares an operand with the one before.
+  template <Type kA, Type kB, typename Sum>
+  __device__ void MultiplyAs(Sum (&totals)[kStrips][kSumsPerStrip]) const {
 #pragma unroll
     for (int i = 0; i < kStrips * kWarpColumns / 8; ++i) {
       const int across = i / kStrips, down = across % 2 ? kStrips - 1 - i % kStrips : i % kStrips;
-      MultiplyAndAdd<A_TYPE, B_TYPE>(a[down], b[across / 2] + across % 2 * 2,
-                                     totals[down] + 4 * across);
+      MultiplyAndAdd<kA, kB>(a[down], b[across / 2] + across % 2 * 2, totals[down] + 4 * across);
     }
   }
 };
@@ -230,7 +247,7 @@ __device__ void Sum(const Arguments& arguments, const Tile& tile, Sums& sums) {
   }
   Address reading = Shared(0), filling = Shared((STAGES - 1) * kBytesPerStage);
   operands.StartCopy(filling, 0);
-  WaitForCopies<STAGES - 2>();
+  WaitForCopies<STAGES - 2, kBlockThreads>();
   Fragments fragments[2];
   if constexpr (kHasRows) operands.Read(reading, 0, fragments[0]);
 
@@ -243,7 +260,7 @@ __device__ void Sum(const Arguments& arguments, const Tile& tile, Sums& sums) {
       const int next = (step + 1) % kSteps;
       if (next == 0) {
         // Every warp has the stage's last fragments in registers, so it can be filled again.
-        WaitForCopies<STAGES - 2>();
+        WaitForCopies<STAGES - 2, kBlockThreads>();
         filling = reading;
         reading = Shared((stage + 1u) % STAGES * kBytesPerStage);
       }
@@ -255,7 +272,7 @@ __device__ void Sum(const Arguments& arguments, const Tile& tile, Sums& sums) {
   }
   // The results pass through the same memory, which no late copy must overwrite.
   EndCopies();
-  WaitForCopies<0>();
+  WaitForCopies<0, kBlockThreads>();
 #pragma unroll
   for (int i = 0; !PROMOTE && i < kStrips * kSumsPerStrip; ++i) {
     sums[i / kSumsPerStrip][i % kSumsPerStrip] = totals[i / kSumsPerStrip][i % kSumsPerStrip];

@@ -121,7 +121,7 @@ __device__ void Sum(const Arguments& arguments, const Work& work, Sums (&sums)[k
              scales[kStrips] = {next[0], next[1]};
 #pragma unroll 1
   for (int count = 0; count * kStageK < length; ++count) {
-    WaitForCopies<kStages - 2>();
+    WaitForCopies<kStages - 2, kPortableThreads>();
 #pragma unroll
     for (int k = 0; k < kStageK; k += 16) {
 #pragma unroll
@@ -134,7 +134,7 @@ __device__ void Sum(const Arguments& arguments, const Work& work, Sums (&sums)[k
       if (k == 0) loader.Start(Stage(count + kStages - 1));
     }
   }
-  WaitForCopies<0>();
+  WaitForCopies<0, kPortableThreads>();
 }
 
 extern "C" __global__ __launch_bounds__(kPortableThreads, 1) void ltgemm_many_rows_portable(

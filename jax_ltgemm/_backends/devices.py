@@ -77,7 +77,7 @@ class Device:
 
     @property
     def widens_fp8_in_mma_sync(self) -> bool:
-        """These GPUs have FP8 only in newer instructions, so ptxas converts it to float16."""
+        """These GPUs have FP8 only in newer instructions, so our kernel widens it to float16."""
         return any((9, 0) <= model.capability < (12, 0) for model in self.models)
 
     @property

@@ -60,6 +60,7 @@ SHARED_BYTES = {
 PORTABLE = {
     kernel_variants.grouped_portable: ["A_TYPE", "STAGES", "RAGGED_K", "GATED", "RESIDUAL_TYPE"],
     kernel_variants.portable_block_scales: ["COLUMN_BLOCKS"],
+    kernel_variants.portable_fast_fp8: ["DEPTH"],
     kernel_variants.many_rows_portable: ["ROWS", "LAYOUT"],
     kernel_variants.few_rows_without_clusters: ["ROWS", "GATED", "LAYOUT"],
     kernel_variants.quantize_elsewhere: ["STRAIGHT_TYPE"],

@@ -145,6 +145,13 @@ def portable_block_scales(draw):
     return variant if is_one else portable_block_scales(draw)
 
 
+def portable_fast_fp8(draw):
+    """Their warps have the most fragments, which some GPUs must also widen."""
+    variant = grouped_portable(draw)
+    is_one = variant[2]["B_TYPE"] == "e4m3" and variant[2]["TILE_COLUMNS"] == 256
+    return variant if is_one else portable_fast_fp8(draw)
+
+
 def many_rows_portable(draw):
     return "many_rows_portable.cu", "sm_80", many_rows(draw)[2]
 
