@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -169,11 +170,8 @@ def _multiply(problem: Problem, operands: Operands, out_sharding: Any) -> Labell
         preferred_element_type=I32 if a.dtype == I8 else at_least_f32(a.dtype),
         out_sharding=out_sharding,
     )
-    if a.dtype == BF16:
-        # XLA's CPU back end refuses bfloat16 x bfloat16 = float32 in some layouts.
-        product = lax.platform_dependent(
-            a, b, cpu=lambda a, b: dot(a.astype(F32), b.astype(F32)), default=dot
-        )
+    if a.dtype in (BF16, F16, F32, F64):
+        product = lax.platform_dependent(a, b, cpu=functools.partial(_on_the_cpu, dot), default=dot)
     elif a.dtype == I8:
         # XLA's int8 kernel for GPUs can give wrong sums. Its int32 one is right, though slow.
         product = lax.platform_dependent(
@@ -185,6 +183,18 @@ def _multiply(problem: Problem, operands: Operands, out_sharding: Any) -> Labell
     else:
         product = dot(a, b)
     return Labelled(product.astype(F16) if arithmetic.compute == "16F" else product, axes)
+
+
+def _on_the_cpu(dot: Callable[..., jax.Array], a: jax.Array, b: jax.Array) -> jax.Array:
+    """Avoids two faults of XLA's CPU back end.
+
+    It refuses bfloat16 x bfloat16 = float32 in some layouts. And in JAX 0.10.2 and 0.11.2, it gives
+    garbage if it fuses a constant operand, the product and a sum. It does not fuse across a
+    rounding, even one that changes nothing.
+    """
+    wide = jnp.finfo(at_least_f32(a.dtype))
+    product = dot(a.astype(wide.dtype), b.astype(wide.dtype))
+    return lax.reduce_precision(product, wide.nexp, wide.nmant)
 
 
 def _round(x: jax.Array, compute: Compute) -> jax.Array:
