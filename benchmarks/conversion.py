@@ -3,7 +3,6 @@
 import functools
 import itertools
 import statistics
-import time
 from collections.abc import Callable, Collection, Iterator
 from typing import Any, NamedTuple
 
@@ -16,6 +15,7 @@ import jax_ltgemm as lt
 from benchmarks import language_models, models
 from benchmarks.common import check, compile_all, medians, normal, profile_rows
 from benchmarks.contestants import Contestant
+from benchmarks.lowering import seconds_to_lower
 from benchmarks.races import BF16, F32
 from benchmarks.report import against_target
 
@@ -116,20 +116,14 @@ def lowering_report(layers: int = 48, rounds: int = 3) -> str:
     attend = functools.partial(jax.nn.dot_product_attention, is_causal=True)
     plain = functools.partial(_layer, attend)
 
-    def seconds(function: Callable[..., Any], count: int) -> float:
-        jax.clear_caches()
-        start = time.process_time()
-        jax.jit(function).trace([weights] * count, x).lower(lowering_platforms=("cuda",))
-        return time.process_time() - start
-
     def ratio(layer: Any, transform: Any, recipe: str | None, count: int) -> str:
         def loss(each: list[Weights], x: jax.Array) -> jax.Array:
             return functools.reduce(lambda x, w: layer(w, x), each, x).sum()
 
         def once() -> float:
-            return seconds(transform(lt.convert(loss, recipe)), count) / seconds(
-                transform(loss), count
-            )
+            each = lt.convert(loss, recipe), loss
+            ours, original = (seconds_to_lower(transform(f), [weights] * count, x) for f in each)
+            return ours / original
 
         turns = [once() for _ in range(rounds if count == layers else 1)]
         return f"{statistics.median(turns):.2f}"

@@ -1,8 +1,10 @@
 """Times the tracing and lowering of a deep model's gradient. It needs no GPU."""
 
+import gc
 import statistics
 import time
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -35,8 +37,12 @@ def _seconds(linear: Callable[..., jax.Array]) -> float:
         return x.sum()
 
     layer = [spec(WIDTH, 4 * WIDTH), spec(4 * WIDTH), spec(4 * WIDTH, WIDTH), spec(WIDTH)]
+    return seconds_to_lower(jax.grad(loss), [layer] * LAYERS, spec(8192, WIDTH))
+
+
+def seconds_to_lower(function: Callable[..., Any], *types: Any) -> float:
     jax.clear_caches()
-    start = time.perf_counter()
-    traced = jax.jit(jax.grad(loss)).trace([layer] * LAYERS, spec(8192, WIDTH))
-    traced.lower(lowering_platforms=("cuda",))
-    return time.perf_counter() - start
+    gc.collect()  # Or one contestant would pay for the garbage of the last.
+    start = time.process_time()
+    jax.jit(function).trace(*types).lower(lowering_platforms=("cuda",))
+    return time.process_time() - start
