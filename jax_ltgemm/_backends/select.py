@@ -120,7 +120,10 @@ class Route:
         if self.report is None:
             return results
         record = describe()
-        reason = "; ".join(filter(None, [*self.notes, record.reason]))
+        # A rewritten product can be refused for the same reason that led to the rewrite.
+        so_far = "; ".join(self.notes)
+        new = [clause for clause in record.reason.split("; ") if clause not in so_far]
+        reason = "; ".join([*self.notes, *new])
         return self.report(dataclasses.replace(record, reason=reason), results)
 
 

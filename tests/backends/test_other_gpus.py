@@ -71,7 +71,8 @@ def test_the_tile_follows_the_shared_memory_and_the_mean_group(gpu, rows, forwar
 def test_experts_run_in_fp8_where_the_gpu_has_it(gpu, recipe):
     forward, *_ = lt.explain(*grouped(16384, recipe=recipe))
     if gpu in ("sm_80", "sm_86"):
-        assert forward.reason.startswith("a loop") and "compute capability 8.9" in forward.reason
+        assert forward.reason.startswith("a loop")
+        assert forward.reason.count("compute capability 8.9") == 1
     else:
         assert (forward.implementation, forward.dtypes[0]) == ("kernel", "float8_e4m3fn")
 
