@@ -55,10 +55,12 @@ def check(name: str, got: jax.Array, want: np.ndarray, tolerance: float) -> None
         raise AssertionError(f"{name} is wrong: its relative error is {error:.1e}")
 
 
-def medians(contestants: dict[str, Contestant], rounds: int = _ROUNDS) -> dict[str, float]:
+def medians(
+    contestants: dict[str, Contestant], rounds: int = _ROUNDS, seconds: float = _SECONDS
+) -> dict[str, float]:
     for contestant in contestants.values():
         warm_up(contestant)
-    times = take_turns(contestants, rounds, _SECONDS)
+    times = take_turns(contestants, rounds, seconds)
     return {name: statistics.median(each) for name, each in times.items()}
 
 

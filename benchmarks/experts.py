@@ -39,8 +39,9 @@ LAYERS = {
 GATED = {(8192, 4096, 14336): 1.06, (2048, 2048, 8192): None}
 _DECODED_TOKENS, _BYTES_PER_MICROSECOND = 32, 2.9e6
 _DECODING_TARGET, _PORTABLE_DECODING_TARGET = 0.8, 0.75
-# These products run at the power limit, where a single round can be 15% off.
-_ROUNDS = 21
+# These products run at the power limit, and the clock takes longer than 40 ms to settle. In turns
+# that short, the dense product's time varies by 8% with the contestants beside it.
+_SECONDS = 0.2
 
 
 def report(peers: Collection[str], profile: bool) -> Iterator[str]:
@@ -96,7 +97,7 @@ def _product_row(
     check("the input's gradient", dx[-64:], cotangent[-64:] @ weight.T, 0.01)
     check("the weight's gradient", dw[-1, -64:], rows[:, -64:].T @ cotangent, 0.01)
 
-    times = medians(contestants, _ROUNDS)
+    times = medians(contestants, seconds=_SECONDS)
     pairs = ("dense", "forward"), ("dense step", "step"), ("dense", "rows"), ("dense", "blocks")
     cells = [
         against_target(times[a] / times[b], x) if b in times else ""
@@ -127,7 +128,7 @@ def _layer_rows(
     for recipe in targets:
         check(name, warm_up(contestants[str(recipe)])[0][-1], want, 0.1 if recipe else 0.01)
 
-    times = medians(contestants, _ROUNDS)
+    times = medians(contestants, seconds=_SECONDS)
     for recipe, target in targets.items():
         key = str(recipe)
         cells = f"{times[key]:.0f}", against_target(times["dense"] / times[key], target)
@@ -143,7 +144,7 @@ def _decoding_rows(shape: tuple[int, ...], target: float, profile: bool) -> Iter
     moe = functools.partial(lt.moe, implementation="cuda")
     contestant = compile_all({"ours": (moe, x, experts, weights, *matrices)})[0]["ours"]
     check("decoding", warm_up(contestant)[-1], last_token(experts, x, weights, *matrices), 0.01)
-    time = medians({"ours": contestant}, _ROUNDS)["ours"]
+    time = medians({"ours": contestant}, seconds=_SECONDS)["ours"]
     reading = len(np.unique(experts)) * sum(w[0].nbytes for w in matrices) / _BYTES_PER_MICROSECOND
     speedup = against_target(reading / time, target)
     yield f"| Qwen3 decoding {_DECODED_TOKENS} tokens | {time:.0f} | {speedup} | |"
@@ -159,7 +160,7 @@ def _gated_row(tokens: int, width: int, hidden: int, target: float | None) -> st
     want = last_token(np.zeros((1, 1), int), x, np.ones((1, 1)), *stacks)
     check("gated_mlp", warm_up(contestants["ours"])[-1], want, 0.01)
     times, fused = (
-        medians(contestants, _ROUNDS),
+        medians(contestants, seconds=_SECONDS),
         "b_gate" in lt.explain(lt.gated_mlp, *arrays)[0].fused,
     )
     speedup = against_target(times["XLA"] / times["ours"], target)
